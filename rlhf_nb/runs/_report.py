@@ -1,0 +1,72 @@
+"""An executed notebook made fit to read without a kernel."""
+
+import re
+from pathlib import Path
+
+import nbformat
+from nbformat import NotebookNode
+
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+_OUTPUT_AREA = '<div class="jp-Cell-outputWrapper'
+
+
+def make_static(notebook: NotebookNode) -> None:
+    """In place: widgets give way to their fallbacks, and progress bars to their last state."""
+    notebook.metadata.pop("widgets", None)
+    for cell in notebook.cells:
+        if cell.cell_type != "code":
+            continue
+        outputs: list[NotebookNode] = []
+        for output in cell.outputs:
+            data = output.get("data", {})
+            if data.pop(_WIDGET, None) is not None and set(data) <= {"text/plain"}:
+                continue  # all that is left is the widget's repr
+            streams = output.output_type == "stream" and outputs and "text" in outputs[-1]
+            if streams and outputs[-1].name == output.name:
+                outputs[-1].text += output.text
+            else:
+                outputs.append(output)
+        for output in outputs:
+            if output.output_type == "stream":
+                output.text = _as_last_seen(output.text)
+        cell.outputs = [o for o in outputs if o.output_type != "stream" or o.text.strip()]
+
+
+def _as_last_seen(text: str) -> str:
+    """What a terminal would be left showing, given carriage returns and cursor-up codes."""
+    lines, row, rewrite = [""], 0, False
+    for piece in re.split(r"(\n|\r|\x1b\[A)", text):
+        if piece == "\n":
+            row, rewrite = row + 1, True
+            if row == len(lines):
+                lines.append("")
+        elif piece == "\r":
+            rewrite = True
+        elif piece == "\x1b[A":
+            row = max(row - 1, 0)
+        elif piece:
+            lines[row], rewrite = piece if rewrite else lines[row] + piece, False
+    return "\n".join(line.rstrip(" ") for line in lines)
+
+
+def keep(executed: Path, folder: Path, title: str) -> None:
+    """Write `notebook.ipynb` and `report.html` into `folder`."""
+    from nbconvert import HTMLExporter
+
+    notebook = nbformat.read(executed, as_version=4)
+    make_static(notebook)
+    write_whole(folder / "notebook.ipynb", nbformat.writes(notebook) + "\n")
+    html, _ = HTMLExporter().from_notebook_node(notebook, {"metadata": {"name": title}})
+    # The prose has formulas; in an output, dollar signs are somebody's text.
+    html = html.replace(_OUTPUT_AREA, f"{_OUTPUT_AREA} tex2jax_ignore mathjax_ignore")
+    write_whole(folder / "report.html", html)
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Replace `path` with all of `text`, or leave it as it was."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8", errors="replace", newline="")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

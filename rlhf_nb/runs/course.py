@@ -1,0 +1,96 @@
+"""Where the course is: its notebooks, its data and the folder that its runs go under."""
+
+import shutil
+from pathlib import Path
+
+from rlhf_nb.errors import InputError, nearest
+
+NOTEBOOKS: dict[str, str] = {
+    "foundations": "00_foundations.ipynb",
+    "evaluator": "01_evaluator_sft.ipynb",
+    "relabel": "02_reward_relabel.ipynb",
+    "ppo": "03_bloom_ppo.ipynb",
+    "vas": "04_tinyllama_vas.ipynb",
+    "oaif": "05_oaif_dpo.ipynb",
+    "compare": "06_compare.ipynb",
+}
+"""The lessons in course order: short name -> file name."""
+
+_RUNNABLE = {**NOTEBOOKS, "workbench": "workbench.ipynb"}
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the course inside the package; a checkout has it alongside.
+_ORIGINAL = _PACKAGE / "_course" if (_PACKAGE / "_course").is_dir() else _PACKAGE.parent
+
+
+def holds_course(folder: Path) -> bool:
+    """Whether `folder` is a checkout or was laid out by `init`."""
+    return any((folder / "notebooks" / name).is_file() for name in NOTEBOOKS.values())
+
+
+def course_root() -> Path:
+    """The nearest course at or above the working directory.
+
+    Failing that, the checkout that the package is installed from; after a wheel install, the
+    working directory, so that runs never land among the installed packages.
+    """
+    here = Path.cwd()
+    for folder in (here, *here.parents):
+        if holds_course(folder):
+            return folder
+    return _ORIGINAL if _ORIGINAL == _PACKAGE.parent else here
+
+
+def check_name(name: str) -> None:
+    """Refuse anything but a lesson's short name or "workbench"."""
+    if name not in _RUNNABLE:
+        raise InputError(
+            f"There is no lesson {name!r}. Did you mean {nearest(name, _RUNNABLE)!r}? "
+            f"The names are {', '.join(_RUNNABLE)}."
+        )
+
+
+def notebook_path(name: str) -> Path:
+    """The notebook with this short name: the learner's copy if there is one, else the package's."""
+    check_name(name)
+    return _find(Path("notebooks", _RUNNABLE[name]))
+
+
+def data_file(name: str) -> Path:
+    """A file under `data/`: the learner's copy if there is one, else the package's."""
+    return _find(Path("data", name))
+
+
+def _find(relative: Path) -> Path:
+    root = course_root()
+    # A stray data/ in some other working directory must not stand in for the course's.
+    for base in (root, _ORIGINAL) if holds_course(root) else (_ORIGINAL,):
+        if (base / relative).exists():
+            return base / relative
+    raise InputError(f"The course has no {relative.as_posix()}. Looked in {root} and {_ORIGINAL}.")
+
+
+def init(target: Path) -> tuple[list[Path], list[Path]]:
+    """Copy the notebooks and data into `target`, never over an existing file.
+
+    Returns the files written, and the existing files that differ from the package's.
+    """
+    written, kept = [], []
+    for source in sorted([*_ORIGINAL.glob("notebooks/**/*"), *_ORIGINAL.glob("data/**/*")]):
+        relative = source.relative_to(_ORIGINAL)
+        if source.is_dir() or any(part.startswith((".", "__")) for part in relative.parts):
+            continue
+        copy = target / relative
+        if copy.exists() or copy.is_symlink():
+            if not copy.is_file() or copy.read_bytes() != source.read_bytes():
+                kept.append(copy)
+            continue
+        # Half a file left by an interruption would pass for the learner's work next time.
+        partial = copy.with_name(f".{copy.name}.partial")
+        try:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, partial)
+            partial.replace(copy)
+        except OSError as error:
+            raise InputError(f"Cannot lay out the course in {target}: {error}") from error
+        written.append(copy)
+    return written, kept

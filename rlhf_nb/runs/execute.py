@@ -1,0 +1,226 @@
+"""Run a lesson's notebook through papermill, on one process or several."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+import psutil
+
+from rlhf_nb.errors import InputError
+from rlhf_nb.runs._worker import kill_children
+from rlhf_nb.runs.course import notebook_path
+
+# What a launcher tells its ranks. A lesson started from one of them is a run of its own.
+_RANK_VARIABLES = re.compile(
+    r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
+)
+# Terminal control codes in a model's text. Progress bars need return and cursor-up.
+_CONTROL = re.compile(r"\x1b\[[0-9;]*m|(?!\x1b\[A)[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+
+
+def execute(
+    lesson: str,
+    parameters: Mapping[str, Any],
+    *,
+    processes: int = 1,
+    quiet: bool = False,
+    torchrun: Sequence[str] = (),
+) -> Path:
+    """Run a lesson in the working directory, and return its folder.
+
+    What the notebook prints is shown as it comes, unless `quiet`. `torchrun` holds further
+    options for `torch.distributed.run`. A failure raises InputError with the notebook's message.
+    Ctrl-C and SIGTERM interrupt the kernel, and take effect here once it has had time to save.
+    """
+    with deferred_signals() as stop:
+        stream = None if quiet else sys.stdout
+        return launch(lesson, parameters, stop, stream, processes=processes, torchrun=torchrun)
+
+
+@dataclass
+class Stop:
+    """The signal that asked the runs to stop, and whether the user has since lost patience."""
+
+    signal: int = 0
+    since: float = 0.0
+    now: bool = False
+
+
+@contextmanager
+def deferred_signals() -> Iterator[Stop]:
+    """Note Ctrl-C and SIGTERM in a `Stop`, and deliver them when the block ends."""
+    stop = Stop()
+
+    def note(number: int, _frame: object) -> None:
+        if not stop.signal:
+            stop.signal, stop.since = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - stop.since > 1:
+            stop.now = True  # a second press, not the first one passed on by a wrapper
+
+    on_main = threading.current_thread() is threading.main_thread()
+    previous = {n: signal.signal(n, note) for n in (signal.SIGINT, signal.SIGTERM) if on_main}
+    try:
+        yield stop
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        if stop.signal:
+            signal.raise_signal(stop.signal)
+            raise KeyboardInterrupt
+
+
+def launch(
+    lesson: str,
+    parameters: Mapping[str, Any],
+    stop: Stop,
+    stream: TextIO | None,
+    *,
+    processes: int = 1,
+    torchrun: Sequence[str] = (),
+    neighbours: int = 1,
+) -> Path:
+    """`execute` for any thread. The cores are shared with `neighbours` runs, this one included."""
+    from rlhf_nb.runs.settings import resolve
+
+    notebook = notebook_path(lesson)
+    if processes < 1:
+        raise InputError(f"processes must be at least 1, not {processes}.")
+    output_dir = Path(resolve(lesson, parameters).output_dir)
+    run_id = uuid.uuid4().hex
+    with tempfile.TemporaryDirectory(prefix="rlhf-nb-", ignore_cleanup_errors=True) as name:
+        work = Path(name)
+        shutil.copyfile(notebook, work / "in.ipynb")
+        job = {"launcher": os.getpid(), "parameters": {**parameters, "output_dir": output_dir}}
+        (work / "job.json").write_text(json.dumps(job, default=str), encoding="utf-8")
+        command = [sys.executable, "-P", "-m", "rlhf_nb.runs._worker", name]
+        if processes > 1 or torchrun:
+            command += [f"--nproc-per-node={processes}", *_rendezvous(torchrun), *torchrun]
+        code = _supervise(command, _environment(run_id, processes * neighbours), work, stop, stream)
+        folder = _own_folder(output_dir, lesson, run_id, succeeded=code == 0)
+        kept = _keep(work / "out.ipynb", folder, lesson)
+        if code != 0:
+            raise _failure(lesson, work, kept)
+    return folder or output_dir / lesson
+
+
+def _rendezvous(options: Sequence[str]) -> list[str]:
+    """A free port on loopback, unless the user has said where the ranks meet."""
+    if any(re.match(r"--(nnodes|rdzv|master|standalone)", option) for option in options):
+        return []
+    return ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+
+
+def _environment(run_id: str, kernels: int) -> dict[str, str]:
+    env = {name: value for name, value in os.environ.items() if not _RANK_VARIABLES.fullmatch(name)}
+    env.update(RLHF_NB_RUN_ID=run_id, RLHF_NB_HEADLESS="1")
+    env.pop("MPLBACKEND", None)  # the kernel then draws into the notebook
+    if kernels > 1:
+        cores = psutil.cpu_count(logical=False) or 1
+        if hasattr(os, "sched_getaffinity"):
+            cores = min(cores, len(os.sched_getaffinity(0)))
+        env.setdefault("OMP_NUM_THREADS", str(max(1, cores // kernels)))
+    return env
+
+
+def _supervise(
+    command: list[str], env: dict[str, str], work: Path, stop: Stop, stream: TextIO | None
+) -> int:
+    """Run the worker to its end, passing its output out and a request to stop in."""
+    (work / "out.txt").touch()
+    with (
+        open(work / "log.txt", "wb") as log,
+        open(work / "out.txt", encoding="utf-8", errors="replace", newline="") as printed,
+    ):
+        # In a group of its own, so that Ctrl-C reaches the kernel once, through us.
+        worker = psutil.Popen(
+            command,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+        try:
+            while True:
+                code = worker.poll()
+                if stream and (text := printed.read()):
+                    stream.write(_CONTROL.sub("", text))
+                    stream.flush()
+                if code is not None:
+                    return int(code)
+                if stop.now or (stop.signal and not (work / "started").exists()):
+                    return 1
+                if stop.signal and not (work / "stop").exists():
+                    (work / "stop").touch()
+                    if stream:
+                        print("\nStopping. Press Ctrl-C again to skip saving.", file=stream)
+                time.sleep(0.05)
+        finally:
+            if worker.poll() is None:
+                kill_children(worker)
+                worker.kill()
+                worker.wait()
+
+
+def _own_folder(output_dir: Path, lesson: str, run_id: str, *, succeeded: bool) -> Path | None:
+    """The folder that this run made, even if a newer run has already moved it aside."""
+    current = output_dir / lesson
+    for folder in (current, *output_dir.glob(f"{lesson}.*")):
+        try:
+            if json.loads((folder / "run.json").read_text(encoding="utf-8"))["owner"] == run_id:
+                return folder
+        except (OSError, ValueError, KeyError):
+            continue
+    # The workbench trains nothing, so it claims no folder.
+    return current if succeeded and not (current / "run.json").exists() else None
+
+
+def _keep(executed: Path, folder: Path | None, lesson: str) -> Path | None:
+    from rlhf_nb.runs._report import keep
+
+    if folder is None or not executed.exists():
+        return None
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        keep(executed, folder, lesson)
+    except (OSError, ValueError) as error:  # a full disk must not hide how the lesson itself ended
+        print(f"Could not save the executed notebook in {folder}: {error}", file=sys.stderr)
+        return None
+    return folder / "notebook.ipynb"
+
+
+def _failure(lesson: str, work: Path, kept: Path | None) -> InputError:
+    errors = [json.loads(path.read_text(encoding="utf-8")) for path in work.glob("error.*.json")]
+    if not errors:
+        log = (work / "log.txt").read_text(encoding="utf-8", errors="replace").strip().splitlines()
+        return InputError(f"{lesson} could not be run: {log[-1] if log else 'it was killed.'}")
+    # When one rank fails the others follow; the first failure is the cause.
+    error = min(errors, key=lambda error: error["time"])
+    where = f"{lesson} (rank {error['rank']})" if error["rank"] else lesson
+    if error["name"] == "InputError":
+        return InputError(f"{where}: {error['message']}")
+    if error["name"] == "KeyboardInterrupt":
+        return InputError(f"{where} was interrupted. Set resume to true to go on.")
+    if error["name"] == "DeadKernel":
+        return InputError(
+            f"{where}: the kernel died, which usually means that memory ran out. "
+            "Lower batch_size or max_length, or close other programs."
+        )
+    more = f"\nThe traceback is in {kept}" if kept and not error["rank"] else ""
+    return InputError(
+        f"{where} failed in cell {error['cell']}: {error['name']}: {error['message']}{more}"
+    )
