@@ -1,0 +1,155 @@
+"""The one reader: a source's raw rows, recognised, checked and counted."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import chain, islice
+from pathlib import Path
+from typing import Literal
+
+from rlhf_nb.errors import InputError, nearest
+from rlhf_nb.records import _text
+from rlhf_nb.records._shapes import ALIASES, NEEDS, BadRow, LeftOut, Shape, recognise
+from rlhf_nb.records._sources import Source, open_source
+from rlhf_nb.records._splits import Row, Split
+
+_SAMPLE = 20  # rows that decide the shape
+_LESSONS = {"replies": "evaluator", "pairs": "relabel", "prompts": "ppo, vas", "rewrites": "oaif"}
+
+
+def read_rows(
+    source: str | Path,
+    need: Literal["prompts", "replies", "pairs", "rewrites"] | None = None,
+    *,
+    split: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    counts: Counter[str] | None = None,
+) -> Iterator[Row]:
+    """Stream the rows of a file, a saved dataset or a Hub dataset in canonical form.
+
+    Each row has the text fields of its `need`, and the input's other columns beside them:
+
+        prompts   prompt, and reply where the data has an answer
+        replies   prompt, reply (for a pair, the chosen side)
+        pairs     prompt, chosen, rejected
+        rewrites  original_text, rewritten_text, prompt
+
+    With no `need`, rows have the fields of their own shape, or stay as they are if it is unknown.
+    `split` is a name, a slice of the source's rows, or both. `columns` maps our names to the
+    data's. `counts` gains "read" for each source row and a reason for each one left out, so
+    rows yielded = read - all other counts. A missing source or the wrong shape is refused by
+    this call; a bad row is refused when it is reached.
+    """
+    if need is not None and need not in NEEDS:
+        raise InputError(f"need must be one of {', '.join(NEEDS)}, not {need!r}.")
+    opened, shape, first, rows = _start(source, split, columns)
+    if need is not None and (shape is None or need not in shape.serves):
+        lacking = [name for name in NEEDS[need] if shape is None or name not in shape.columns]
+        raise InputError(
+            f"{first[0]}: cannot read {need} from the columns {list(first[1])}. "
+            f"The field {lacking[0]!r} is missing. If it has another name, map it: "
+            f"columns={{{lacking[0]!r}: 'its name'}}. `rlhf-nb inspect` shows how data is read."
+        )
+    return _canonical(opened.name, rows, shape, need, Counter() if counts is None else counts)
+
+
+def read_jsonl(path: str | Path) -> Iterator[Row]:
+    """Stream a JSON Lines file's rows as they are. An empty file has none."""
+    file = Path(path)
+    if not file.is_file():
+        raise InputError(f"There is no file {file}.")
+    source = Source(str(file), {}, lambda: _text.json_values(file, "utf-8-sig"))
+    return (row for _, row in source.rows(Split.parse(None)))
+
+
+def describe(
+    source: str | Path, *, split: str | None = None, columns: Mapping[str, str] | None = None
+) -> str:
+    """How `source` will be read, as text that is safe to print. Reads every row of the slice."""
+    opened, shape, (_, first), rows = _start(source, split, columns)
+    counts: Counter[str] = Counter()
+    shown: list[Row] = []
+    answered = False
+    for row in _canonical(opened.name, rows, shape, None, counts):
+        shown += [row][: 3 - len(shown)]
+        answered = answered or "reply" in row or "chosen" in row
+    read = counts.pop("read")
+    facts = {"source": opened.name, **opened.facts}
+    if shape is None:
+        facts["shape"] = "not recognised: map its columns to " + ", ".join(ALIASES)
+    else:
+        present = {_text.fold(name) for name in first}
+        mapped = {role: name for role, name in shape.columns.items() if _text.fold(name) in present}
+        needs = [need for need in shape.serves if answered or need != "replies"]
+        facts["shape"] = shape.name
+        facts["columns"] = ", ".join(f"{role} <- {name}" for role, name in mapped.items())
+        facts["lessons"] = "; ".join(f"{_LESSONS[need]} (as {need})" for need in needs)
+    facts["rows"] = f"{read:,} read, {read - counts.total():,} kept"
+    if counts:
+        facts["left out"] = ", ".join(f"{n:,} ({reason})" for reason, n in counts.most_common())
+    lines = [f"{name:<10} {fact}" for name, fact in facts.items()]
+    for number, row in enumerate(shown, 1):
+        lines += ["", f"row {number}"]
+        for name, value in row.items():
+            text = repr(value)
+            lines.append(
+                f"  {name}: {text if len(text) <= 160 else f'{text[:100]} ... {text[-55:]}'}"
+            )
+    # Control characters in a name or a value could rewrite the terminal.
+    return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in s) for s in lines)
+
+
+def _start(
+    source: str | Path, split: str | None, columns: Mapping[str, str] | None
+) -> tuple[Source, Shape | None, tuple[str, Row], Iterator[tuple[str, Row]]]:
+    """The opened source, its shape, its first row, and all its rows."""
+    columns = columns or {}
+    for role in columns:
+        if role not in ALIASES:
+            raise InputError(
+                f"columns maps our name to the data's, and {role!r} is not one of ours. "
+                f"Did you mean {nearest(role, ALIASES)!r}? Ours are: {', '.join(ALIASES)}."
+            )
+    known = {*chain(*ALIASES.values()), *map(_text.fold, columns.values())}
+    parsed = Split.parse(split)
+    opened = open_source(source, parsed, known)
+    rows = opened.rows(parsed)
+    sample = list(islice(rows, _SAMPLE))
+    if not sample:
+        raise InputError(
+            f"{opened.name} is empty: it has no rows{f' in {split}' if split else ''}."
+        )
+    try:
+        shape = recognise([row for _, row in sample], columns)
+    except BadRow as fault:
+        raise InputError(f"{opened.name}: {fault}") from None
+    return opened, shape, sample[0], chain(sample, rows)
+
+
+def _canonical(
+    name: str,
+    rows: Iterator[tuple[str, Row]],
+    shape: Shape | None,
+    need: str | None,
+    counts: Counter[str],
+) -> Iterator[Row]:
+    kept, reasons = False, set()
+    for where, raw in rows:
+        counts["read"] += 1
+        try:
+            row = raw if shape is None else shape.convert(raw)
+            if shape and "pairs" in shape.serves and need in ("prompts", "replies"):
+                if "reply" in row:
+                    row["source_reply"] = row["reply"]
+                row["reply"] = row["chosen"]
+            if need == "replies" and not row.get("reply", "").strip():
+                raise LeftOut("no reply")
+        except BadRow as fault:
+            raise InputError(f"{where}: {fault}") from None
+        except LeftOut as reason:
+            counts[str(reason)] += 1
+            reasons.add(str(reason))
+        else:
+            kept = True
+            yield row
+    if not kept:
+        raise InputError(f"Every row of {name} was left out: {', '.join(sorted(reasons))}.")

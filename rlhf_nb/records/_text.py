@@ -1,0 +1,224 @@
+"""Text files as people save them: the encoding, then JSON, tables or plain lines, streamed."""
+
+import codecs
+import csv
+import gzip
+import io
+import json
+import re
+import warnings
+from collections.abc import Collection, Iterator
+from itertools import count, islice
+from pathlib import Path
+from typing import IO, Any, cast
+
+from rlhf_nb.errors import InputError
+from rlhf_nb.records._splits import Row
+
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_DEPTH = 64
+TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
+TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
+
+Located = Iterator[tuple[str, Any]]  # ("line 3", the value found there)
+
+_BLOCK = 1 << 18
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16, whose mark is a prefix of this one
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+# What Cyrillic, Asian, Central European and Mac encodings look like when read as Windows-1252.
+_NOT_WESTERN = re.compile(r"\ufffd|[^\x00-\x7f]{4}|[a-z][À-ÖØ-ÞŠŒŽŸƒ†‡ˆ‰¹¿]|[³±][a-z]")
+_GAP = re.compile(r"[\s,\ufeff]*")  # joined files leave byte-order marks between rows
+
+
+def fold(name: str) -> str:
+    """A column name without the differences that people do not mean: case and spacing."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"\x1f\x8b"
+    return cast(IO[bytes], gzip.open(path)) if zipped else path.open("rb")
+
+
+def open_text(path: Path, encoding: str) -> IO[str]:
+    # Undecodable bytes become lone surrogates, which the row check reports by line and field.
+    return io.TextIOWrapper(open_bytes(path), encoding, errors="surrogateescape", newline="")
+
+
+def find_encoding(path: Path) -> str:
+    """The encoding that the byte-order mark, or else the first non-ASCII text, points to."""
+    with open_bytes(path) as file:
+        block = file.read(_BLOCK)
+        for mark, encoding in _BOMS.items():
+            if block.startswith(mark):
+                return encoding
+        if block[:2].count(0) == 1:
+            return "utf-16-be" if block[0] == 0 else "utf-16-le"
+        while block and block.isascii():
+            block = file.read(_BLOCK)
+        block += file.read(4)  # the block may end inside its only non-ASCII character
+    if block.isascii() or not block.decode("utf-8", "ignore").isascii():
+        return "utf-8"
+    if _NOT_WESTERN.search(block.decode("cp1252", "replace")):
+        return "utf-8"  # no guess: the row check will name the first line that is not UTF-8
+    warnings.warn(
+        f"{path} is not UTF-8, so it is read as Windows-1252. "
+        "If accented letters look wrong, save it as UTF-8.",
+        stacklevel=2,
+    )
+    return "cp1252"
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> Row:
+    row = dict(pairs)
+    if len(row) < len(pairs):
+        names = [name for name, _ in pairs]
+        names.sort()
+        twice = next(a for a, b in zip(names, names[1:], strict=False) if a == b)
+        raise ValueError(f"the field {twice!r} appears twice")
+    return row
+
+
+def json_values(path: Path, encoding: str) -> Located:
+    """The items of a JSON array, or the values of JSON Lines, holding one block at a time."""
+    decode = json.JSONDecoder(object_pairs_hook=_unique).raw_decode
+    text, at, line, in_array = "", 0, 1, False
+    with open_text(path, encoding) as file:
+        while True:
+            start = cast(re.Match[str], _GAP.match(text, at)).end()
+            line, at = line + text.count("\n", at, start), start
+            if at == len(text):
+                text, at = file.read(_BLOCK), 0
+                if text:
+                    continue
+                if in_array:
+                    raise InputError(f"{path}, line {line}: the file ends before the closing ].")
+                return
+            if text[at] == ("]" if in_array else "["):
+                in_array, at = not in_array, at + 1
+                continue
+            where = f"{path}, line {line}"
+            try:
+                value, end = decode(text, at)
+            except json.JSONDecodeError as error:
+                cut_short = error.pos > len(text) - 12 or error.msg.startswith("Unterminated")
+                if cut_short and len(text) - at > MAX_ROW_CHARACTERS:
+                    raise InputError(f"{where}: {TOO_LONG}.") from None
+                if cut_short and (more := file.read(max(_BLOCK, len(text) - at))):
+                    text, at = text[at:] + more, 0
+                    continue
+                fault, near = error.msg.removesuffix(" at"), text[at : error.pos + 10][-40:]
+                raise InputError(f"{where}: broken JSON ({fault}) near {near!r}.") from None
+            except RecursionError:
+                raise InputError(f"{where}: {TOO_DEEP}.") from None
+            except ValueError as error:
+                raise InputError(f"{where}: {error}.") from None
+            if end - at > MAX_ROW_CHARACTERS:
+                raise InputError(f"{where}: {TOO_LONG}.")
+            yield f"line {line}", value
+            line, at = line + text.count("\n", at, end), end
+
+
+def _records(
+    path: Path, encoding: str, separator: str, quoted: bool
+) -> Iterator[tuple[int, list[str]]]:
+    """The non-empty records of a table, each with the line that it starts on."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS + 1))
+    line, size = 1, 0
+
+    def lines(file: IO[str]) -> Iterator[str]:
+        nonlocal size
+        while text := file.readline(MAX_ROW_CHARACTERS + 1):
+            size += len(text)
+            if size > MAX_ROW_CHARACTERS:
+                raise InputError(f"{path}, line {line}: {TOO_LONG}.")
+            yield text
+
+    with open_text(path, encoding) as file:
+        reader = csv.reader(
+            lines(file),
+            delimiter=separator,
+            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+            strict=True,
+        )
+        try:
+            for cells in reader:
+                if any(cell.strip() for cell in cells):
+                    yield line, cells
+                line, size = reader.line_num + 1, 0
+        except csv.Error as error:
+            raise InputError(
+                f"{path}, line {line}: a double quote is unbalanced ({error}). "
+                'Put the cell in quotes and write each quote inside it as "".'
+            ) from None
+
+
+def find_header(path: Path, encoding: str, known: Collection[str]) -> tuple[str, int, int]:
+    """The separator, the header's line, and how many `known` column names that line holds."""
+    with open_text(path, encoding) as file:
+        lines = list(islice(iter(lambda: file.readline(_BLOCK // 4), ""), 100))
+    best, found = (-1, 0), (",", 1, 0)
+    for separator in ",\t;|":
+        widest = 0
+        for line, text in zip(count(1), lines):
+            cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
+            names = {fold(cell) for cell in cells} - {""}
+            hits = len(names.intersection(known))
+            # Only a title, which is narrower than the table, may stand above the header.
+            if names and (not widest or (hits and len(names) >= widest)):
+                if (hits, len(names)) > best and (hits > best[0] or line <= found[1] or not hits):
+                    best, found = (hits, len(names)), (separator, line, hits)
+            widest = max(widest, len(names))
+    return found
+
+
+def table_rows(path: Path, encoding: str, separator: str, header_line: int) -> Located:
+    """The rows under a header. Every cell is text."""
+    quoted = separator != "\t" or _quotes_balance(path, encoding)
+    header: list[str] = []
+    for line, cells in _records(path, encoding, separator, quoted):
+        if line < header_line:
+            continue
+        if not header:
+            header = [cell.strip() for cell in cells]
+            named = [fold(name) for name in header if name]
+            if len(set(named)) < len(named):
+                raise InputError(f"{path}, line {line}: two columns have the same name.")
+            continue
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise InputError(
+                f"{path}, line {line}: {len(cells)} cells under {len(header)} column names. "
+                f"Put text that holds {separator!r} in double quotes."
+            )
+        pairs = enumerate(zip(header, cells, strict=False), 1)
+        row = {name or f"column_{n}": cell for n, (name, cell) in pairs if name or cell}
+        yield f"line {line}", row
+
+
+def _quotes_balance(path: Path, encoding: str) -> bool:
+    """Spreadsheets quote cells in tab-separated files. Most scripts leave quotes as plain text."""
+    try:
+        return all(True for _ in _records(path, encoding, "\t", quoted=True))
+    except InputError:
+        return False
+
+
+def plain_rows(path: Path, encoding: str) -> Located:
+    """Lines of `sentence`, or of `sentence<TAB>label`, with no header and no quoting."""
+    width = 0
+    for line, cells in _records(path, encoding, "\t", quoted=False):
+        while not cells[-1].strip():
+            cells.pop()
+        width = width or len(cells)
+        if len(cells) != width or width > 2:
+            raise InputError(
+                f"{path}, line {line}: {len(cells)} tab-separated cell(s). Without a header, "
+                "every line must be one text, or every line a text, a tab and a label."
+            )
+        yield f"line {line}", dict(zip(("sentence", "label"), cells, strict=False))

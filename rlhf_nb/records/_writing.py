@@ -1,0 +1,155 @@
+"""Writers. Each finishes its output aside and then renames it, so a failure loses nothing."""
+
+import base64
+import csv
+import json
+import math
+import os
+import re
+import tempfile
+import unicodedata
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+from rlhf_nb.errors import InputError
+from rlhf_nb.records._splits import Row
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def write_jsonl(path: str | Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Write one JSON object per line, in UTF-8. NaN and infinity, which JSON lacks, become null."""
+    with _replacing(Path(path)) as file:
+        for row in rows:
+            # Some readers, str.splitlines among them, also break lines at these three.
+            line = re.sub("[\x85\u2028\u2029]", lambda c: f"\\u{ord(c[0]):04x}", _json(row))
+            file.write(line + "\n")
+
+
+def write_csv(path: str | Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Write a UTF-8 table with a column for every name in any row.
+
+    Text that a spreadsheet would run as a formula gets a leading apostrophe, so use
+    `write_jsonl` for data that must come back unchanged.
+    """
+    table = list(rows)
+    names = list(dict.fromkeys(name for row in table for name in row))
+    with _replacing(Path(path)) as file:
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerow(map(_cell, names))
+        writer.writerows([_cell(row.get(name)) for name in names] for row in table)
+
+
+def save_dataset(
+    folder: str | Path, splits: Mapping[str, Callable[[], Iterable[Row]]], description: str
+) -> None:
+    """Save a DatasetDict. Each split's function is called twice: for the types, then the rows.
+
+    All splits get the same columns, with null where a row lacks one. A column whose values
+    have no common type is stored as JSON text.
+    """
+    import datasets
+    import pyarrow as pa
+
+    folder = Path(folder).absolute()
+    if folder.exists() and not (folder / "dataset_dict.json").is_file():
+        if folder.is_file() or any(folder.iterdir()):
+            raise InputError(f"{folder} exists and is not a saved dataset, so it was not replaced.")
+    if not splits or not all(re.fullmatch(r"\w[\w.-]*", name) for name in splits):
+        raise InputError(f"A dataset needs splits with plain names, not {list(splits)}.")
+    types = _column_types(batch for rows in splits.values() for batch in _batches(rows()))
+    schema = pa.schema([(name, pa.string() if t is None else t) for name, t in types.items()])
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(
+        prefix=f".{folder.name}.", dir=folder.parent, ignore_cleanup_errors=True
+    ) as scratch:
+        data = datasets.DatasetDict()
+        for split, rows in splits.items():
+            spool = os.path.join(scratch, f"{len(data)}.arrow")
+            with pa.OSFile(spool, "wb") as file, pa.ipc.new_stream(file, schema) as writer:
+                for batch in _batches(rows()):
+                    values = {name: [row.get(name) for row in batch] for name in types}
+                    for name in (name for name, kind in types.items() if kind is None):
+                        values[name] = [None if v is None else _json(v) for v in values[name]]
+                    writer.write_table(pa.Table.from_pydict(values, schema))
+            info = datasets.DatasetInfo(description=description)
+            data[split] = datasets.Dataset.from_file(spool, info=info)
+        # An empty split would get no shard, and then could not be loaded.
+        shards = {split: None if len(data[split]) else 1 for split in data}
+        data.save_to_disk(os.path.join(scratch, "new"), num_shards=shards)
+        del data  # Windows cannot remove a file that is still mapped
+        if folder.exists():
+            folder.rename(Path(scratch, "old"))
+        Path(scratch, "new").rename(folder)
+
+
+def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    remaining = iter(rows)
+    return iter(lambda: list(islice(remaining, 1000)), [])
+
+
+def _column_types(batches: Iterable[list[Row]]) -> dict[str, Any]:
+    """Each column's Arrow type, or None where no one type holds all its values."""
+    import pyarrow as pa
+
+    types: dict[str, Any] = {}
+    for batch in batches:
+        for name in dict.fromkeys(name for row in batch for name in row):
+            if types.setdefault(name, pa.null()) is None:
+                continue
+            try:
+                found = pa.array([row.get(name) for row in batch]).type
+                schemas = [pa.schema([(name, kind)]) for kind in (types[name], found)]
+                types[name] = pa.unify_schemas(schemas, promote_options="permissive")[0].type
+            except (pa.ArrowException, OverflowError):
+                types[name] = None
+    return types
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[IO[str]]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        with partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _plain(value: Any) -> Any:
+    """`value` in JSON's types. Parquet columns bring dates and bytes, and scores are arrays."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode("ascii")
+    return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(_plain(value), ensure_ascii=False)
+
+
+def _cell(value: Any) -> Any:
+    value = _plain(value)
+    if isinstance(value, dict | list):
+        return _json(value)
+    if isinstance(value, str) and not _NUMBER.fullmatch(value):
+        # Spreadsheets skip leading blanks, and some read full-width signs as ASCII ones.
+        first = next((c for c in value if c.isprintable() and not c.isspace()), "")
+        if unicodedata.normalize("NFKC", first) in [*"=+-@"] or value.startswith(("\t", "\r")):
+            return "'" + value
+    return value
