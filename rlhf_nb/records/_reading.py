@@ -8,7 +8,8 @@ from typing import Literal
 
 from rlhf_nb.errors import InputError, nearest
 from rlhf_nb.records import _text
-from rlhf_nb.records._shapes import ALIASES, NEEDS, BadRow, LeftOut, Shape, recognise
+from rlhf_nb.records._convert import BadRow, LeftOut, convert, put_aside
+from rlhf_nb.records._shapes import ALIASES, NEEDS, Shape, find_roles, recognise
 from rlhf_nb.records._sources import Source, open_source
 from rlhf_nb.records._splits import Row, Split
 
@@ -41,13 +42,19 @@ def read_rows(
     """
     if need is not None and need not in NEEDS:
         raise InputError(f"need must be one of {', '.join(NEEDS)}, not {need!r}.")
-    opened, shape, first, rows = _start(source, split, columns)
+    opened, shape, (where, first), rows = _start(source, split, columns)
     if need is not None and (shape is None or need not in shape.serves):
-        lacking = [name for name in NEEDS[need] if shape is None or name not in shape.columns]
+        found = find_roles([first], columns or {})
+        name = next((name for name in NEEDS[need] if name not in found), None)
+        fault = (
+            f"the field {name!r} is missing. If it has another name, map it: "
+            f"columns={{{name!r}: 'its name'}}"
+            if name
+            else f"map only the columns that {need} have: {', '.join(NEEDS[need])}"
+        )
         raise InputError(
-            f"{first[0]}: cannot read {need} from the columns {list(first[1])}. "
-            f"The field {lacking[0]!r} is missing. If it has another name, map it: "
-            f"columns={{{lacking[0]!r}: 'its name'}}. `rlhf-nb inspect` shows how data is read."
+            f"{where}: cannot read {need} from the columns {list(first)}: {fault}. "
+            "`rlhf-nb inspect FILE` shows how data is read."
         )
     return _canonical(opened.name, rows, shape, need, Counter() if counts is None else counts)
 
@@ -118,10 +125,12 @@ def _start(
         raise InputError(
             f"{opened.name} is empty: it has no rows{f' in {split}' if split else ''}."
         )
-    try:
-        shape = recognise([row for _, row in sample], columns)
-    except BadRow as fault:
-        raise InputError(f"{opened.name}: {fault}") from None
+    names = {name for _, row in sample for name in row}
+    for role, name in columns.items():
+        if _text.fold(name) not in map(_text.fold, names):
+            hint = f" Did you mean {nearest(name, names)!r}?" if names else ""
+            raise InputError(f"{opened.name} has no column {name!r} to use as {role!r}.{hint}")
+    shape = recognise([row for _, row in sample], columns)
     return opened, shape, sample[0], chain(sample, rows)
 
 
@@ -136,10 +145,10 @@ def _canonical(
     for where, raw in rows:
         counts["read"] += 1
         try:
-            row = raw if shape is None else shape.convert(raw)
+            row = raw if shape is None else convert(raw, shape)
             if shape and "pairs" in shape.serves and need in ("prompts", "replies"):
                 if "reply" in row:
-                    row["source_reply"] = row["reply"]
+                    put_aside(row, "reply", row["reply"])
                 row["reply"] = row["chosen"]
             if need == "replies" and not row.get("reply", "").strip():
                 raise LeftOut("no reply")

@@ -116,12 +116,14 @@ def _file(path: Path, known: Collection[str]) -> Source:
     if looks_json or suffix in (".json", ".jsonl", ".ndjson"):
         facts = {"format": "JSON or JSON Lines"} | facts
         return Source(name, facts, lambda: _unwrapped(_text.json_values(path, encoding), known))
-    separator, line, hits = _text.find_header(path, encoding, known)
-    if suffix == ".txt" and hits < 2 and (not hits or line > 1):
+    header = _text.find_header(path, encoding, known, "\t" if suffix in (".tsv", ".txt") else ",")
+    # In a text file, one word such as "question" makes a header only as a cell of the first line.
+    if suffix == ".txt" and header.known_names < (1 if header[:2] == (1, "\t") else 2):
         facts = {"format": "lines of text, no header"} | facts
         return Source(name, facts, lambda: _text.plain_rows(path, encoding))
-    facts = {"format": f"table, header on line {line}", **facts, "separator": repr(separator)}
-    return Source(name, facts, lambda: _text.table_rows(path, encoding, separator, line))
+    facts = {"format": f"table, header on line {header.line}"} | facts
+    facts["separator"] = repr(header.separator)
+    return Source(name, facts, lambda: _text.table_rows(path, encoding, header))
 
 
 def _unwrapped(values: _text.Located, known: Collection[str]) -> _text.Located:
@@ -177,6 +179,7 @@ def _hub(repo: str, config: str | None, split: Split) -> Source:
             huggingface_hub.HfApi().dataset_info(repo, timeout=10)
         import datasets
 
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a usage ping that nobody asked for
         # Only a download is cached for offline use, or has a length to count back from.
         splits = datasets.load_dataset(repo, config, streaming=not (offline or split.needs_length))
     except Exception as error:  # the Hub client, its HTTP library and datasets each have their own

@@ -7,10 +7,12 @@ import io
 import json
 import re
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterator
-from itertools import count, islice
+from functools import lru_cache
+from itertools import islice
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, NamedTuple, cast
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.records._splits import Row
@@ -33,8 +35,17 @@ _BOMS = {
 # What Cyrillic, Asian, Central European and Mac encodings look like when read as Windows-1252.
 _NOT_WESTERN = re.compile(r"\ufffd|[^\x00-\x7f]{4}|[a-z][À-ÖØ-ÞŠŒŽŸƒ†‡ˆ‰¹¿]|[³±][a-z]")
 _GAP = re.compile(r"[\s,\ufeff]*")  # joined files leave byte-order marks between rows
+_QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 
 
+class Header(NamedTuple):
+    line: int
+    separator: str
+    spaced: bool  # typed as "a, b, c", so a space after the separator is not part of a cell
+    known_names: int
+
+
+@lru_cache(maxsize=1024)
 def fold(name: str) -> str:
     """A column name without the differences that people do not mean: case and spacing."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
@@ -78,9 +89,7 @@ def find_encoding(path: Path) -> str:
 def _unique(pairs: list[tuple[str, Any]]) -> Row:
     row = dict(pairs)
     if len(row) < len(pairs):
-        names = [name for name, _ in pairs]
-        names.sort()
-        twice = next(a for a, b in zip(names, names[1:], strict=False) if a == b)
+        [(twice, _)] = Counter(name for name, _ in pairs).most_common(1)
         raise ValueError(f"the field {twice!r} appears twice")
     return row
 
@@ -126,7 +135,7 @@ def json_values(path: Path, encoding: str) -> Located:
 
 
 def _records(
-    path: Path, encoding: str, separator: str, quoted: bool
+    path: Path, encoding: str, separator: str, *, quoted: bool, spaced: bool = False
 ) -> Iterator[tuple[int, list[str]]]:
     """The non-empty records of a table, each with the line that it starts on."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS + 1))
@@ -145,6 +154,7 @@ def _records(
             lines(file),
             delimiter=separator,
             quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+            skipinitialspace=spaced,
             strict=True,
         )
         try:
@@ -159,31 +169,33 @@ def _records(
             ) from None
 
 
-def find_header(path: Path, encoding: str, known: Collection[str]) -> tuple[str, int, int]:
-    """The separator, the header's line, and how many `known` column names that line holds."""
+def find_header(path: Path, encoding: str, known: Collection[str], usual: str) -> Header:
+    """The line and separator that give the most `known` column names. `usual` wins a tie."""
     with open_text(path, encoding) as file:
         lines = list(islice(iter(lambda: file.readline(_BLOCK // 4), ""), 100))
-    best, found = (-1, 0), (",", 1, 0)
-    for separator in ",\t;|":
+    best, header = (-1, 0), Header(1, usual, False, 0)
+    for separator in dict.fromkeys(usual + ",\t;|"):
         widest = 0
-        for line, text in zip(count(1), lines):
+        for line, text in enumerate(lines, 1):
             cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
             names = {fold(cell) for cell in cells} - {""}
             hits = len(names.intersection(known))
             # Only a title, which is narrower than the table, may stand above the header.
-            if names and (not widest or (hits and len(names) >= widest)):
-                if (hits, len(names)) > best and (hits > best[0] or line <= found[1] or not hits):
-                    best, found = (hits, len(names)), (separator, line, hits)
+            possible = names and (not widest or (hits and len(names) >= widest))
+            if possible and (hits, len(names)) > best:
+                spaced = 0 < text.count(separator) == text.count(separator + " ")
+                best, header = (hits, len(names)), Header(line, separator, spaced, hits)
             widest = max(widest, len(names))
-    return found
+    return header
 
 
-def table_rows(path: Path, encoding: str, separator: str, header_line: int) -> Located:
+def table_rows(path: Path, encoding: str, layout: Header) -> Located:
     """The rows under a header. Every cell is text."""
-    quoted = separator != "\t" or _quotes_balance(path, encoding)
+    separator = layout.separator
+    quoted = separator != "\t" or _tabs_are_quoted(path, encoding, layout.line)
     header: list[str] = []
-    for line, cells in _records(path, encoding, separator, quoted):
-        if line < header_line:
+    for line, cells in _records(path, encoding, separator, quoted=quoted, spaced=layout.spaced):
+        if line < layout.line:
             continue
         if not header:
             header = [cell.strip() for cell in cells]
@@ -201,18 +213,26 @@ def table_rows(path: Path, encoding: str, separator: str, header_line: int) -> L
         yield f"line {line}", row
 
 
-def _quotes_balance(path: Path, encoding: str) -> bool:
+def _tabs_are_quoted(path: Path, encoding: str, first_line: int) -> bool:
     """Spreadsheets quote cells in tab-separated files. Most scripts leave quotes as plain text."""
-    try:
+    widths, stray = set(), False
+    for line, cells in _records(path, encoding, "\t", quoted=False):
+        if line >= first_line:
+            widths.add(len(cells))
+            stray = stray or any('"' in cell and not _QUOTED.fullmatch(cell) for cell in cells)
+    if not stray or (len(widths) == 1 and widths != {1}):
+        return not stray
+    try:  # uneven lines: a quoted cell may hold a tab or a line break
         return all(True for _ in _records(path, encoding, "\t", quoted=True))
     except InputError:
         return False
 
 
 def plain_rows(path: Path, encoding: str) -> Located:
-    """Lines of `sentence`, or of `sentence<TAB>label`, with no header and no quoting."""
-    width = 0
-    for line, cells in _records(path, encoding, "\t", quoted=False):
+    """Lines of `sentence`, or of `sentence<TAB>label`, with no header."""
+    labelled = any(len(cells) > 1 for _, cells in _records(path, encoding, "\t", quoted=False))
+    quoted, width = labelled and _tabs_are_quoted(path, encoding, 1), 0
+    for line, cells in _records(path, encoding, "\t", quoted=quoted):
         while not cells[-1].strip():
             cells.pop()
         width = width or len(cells)

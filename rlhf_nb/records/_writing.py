@@ -52,7 +52,6 @@ def save_dataset(
     All splits get the same columns, with null where a row lacks one. A column whose values
     have no common type is stored as JSON text.
     """
-    import datasets
     import pyarrow as pa
 
     folder = Path(folder).absolute()
@@ -64,27 +63,43 @@ def save_dataset(
     types = _column_types(batch for rows in splits.values() for batch in _batches(rows()))
     schema = pa.schema([(name, pa.string() if t is None else t) for name, t in types.items()])
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(
-        prefix=f".{folder.name}.", dir=folder.parent, ignore_cleanup_errors=True
-    ) as scratch:
-        data = datasets.DatasetDict()
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
+        # save_to_disk maps every row into memory, so it only lays out the folder.
+        _save_empty(Path(scratch, "new"), splits, schema, description)
         for split, rows in splits.items():
-            spool = os.path.join(scratch, f"{len(data)}.arrow")
-            with pa.OSFile(spool, "wb") as file, pa.ipc.new_stream(file, schema) as writer:
+            [shard] = Path(scratch, "new", split).glob("*.arrow")
+            with shard.open("wb") as file, pa.ipc.new_stream(file, schema) as writer:
                 for batch in _batches(rows()):
                     values = {name: [row.get(name) for row in batch] for name in types}
                     for name in (name for name, kind in types.items() if kind is None):
                         values[name] = [None if v is None else _json(v) for v in values[name]]
                     writer.write_table(pa.Table.from_pydict(values, schema))
-            info = datasets.DatasetInfo(description=description)
-            data[split] = datasets.Dataset.from_file(spool, info=info)
-        # An empty split would get no shard, and then could not be loaded.
-        shards = {split: None if len(data[split]) else 1 for split in data}
-        data.save_to_disk(os.path.join(scratch, "new"), num_shards=shards)
-        del data  # Windows cannot remove a file that is still mapped
-        if folder.exists():
-            folder.rename(Path(scratch, "old"))
-        Path(scratch, "new").rename(folder)
+        old = Path(scratch, "old")
+        try:
+            if folder.exists():
+                folder.rename(old)
+            Path(scratch, "new").rename(folder)
+        finally:
+            if old.exists() and not folder.exists():
+                old.rename(folder)
+
+
+def _save_empty(folder: Path, splits: Iterable[str], schema: Any, description: str) -> None:
+    import datasets
+
+    info = datasets.DatasetInfo(description=description)
+    # datasets keys its caches on the fingerprint, so no two saved splits may share one.
+    data = datasets.DatasetDict(
+        (split, datasets.Dataset(schema.empty_table(), info, fingerprint=uuid.uuid4().hex))
+        for split in splits
+    )
+    quiet = datasets.are_progress_bars_disabled()
+    datasets.disable_progress_bars()  # they would report that no rows were saved
+    try:
+        data.save_to_disk(str(folder), num_shards=dict.fromkeys(data, 1))
+    finally:
+        if not quiet:
+            datasets.enable_progress_bars()
 
 
 def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
@@ -97,17 +112,21 @@ def _column_types(batches: Iterable[list[Row]]) -> dict[str, Any]:
     import pyarrow as pa
 
     types: dict[str, Any] = {}
+    not_floats = set()  # columns with a value that a float would change
     for batch in batches:
         for name in dict.fromkeys(name for row in batch for name in row):
             if types.setdefault(name, pa.null()) is None:
                 continue
+            values = [row.get(name) for row in batch]
+            if any(type(v) is bool or (type(v) is int and abs(v) > 2**53) for v in values):
+                not_floats.add(name)
             try:
-                found = pa.array([row.get(name) for row in batch]).type
+                found = pa.array(values).type
                 schemas = [pa.schema([(name, kind)]) for kind in (types[name], found)]
                 types[name] = pa.unify_schemas(schemas, promote_options="permissive")[0].type
             except (pa.ArrowException, OverflowError):
                 types[name] = None
-    return types
+    return types | {name: None for name in not_floats if types[name] == pa.float64()}
 
 
 @contextmanager
