@@ -1,6 +1,7 @@
 """Where the course is: its notebooks, its data and the folder that its runs go under."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from rlhf_nb.errors import InputError, nearest
@@ -47,6 +48,16 @@ def check_name(name: str) -> None:
             f"There is no lesson {name!r}. Did you mean {nearest(name, _RUNNABLE)!r}? "
             f"The names are {', '.join(_RUNNABLE)}."
         )
+
+
+def in_order(names: Sequence[str]) -> list[str]:
+    """The named lessons, once each, in course order, since later ones read earlier ones' output.
+
+    No names means the whole course.
+    """
+    for name in names:
+        check_name(name)
+    return [name for name in _RUNNABLE if name in (names or NOTEBOOKS)]
 
 
 def notebook_path(name: str) -> Path:

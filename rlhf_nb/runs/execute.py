@@ -27,6 +27,8 @@ from rlhf_nb.runs.course import notebook_path
 _RANK_VARIABLES = re.compile(
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
 )
+# Where the ranks meet unless the user says otherwise: any free port of this machine.
+_LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 # Terminal control codes in a model's text. Progress bars need return and cursor-up.
 _CONTROL = re.compile(r"\x1b\[[0-9;]*m|(?!\x1b\[A)[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
@@ -106,21 +108,19 @@ def launch(
         job = {"launcher": os.getpid(), "parameters": {**parameters, "output_dir": output_dir}}
         (work / "job.json").write_text(json.dumps(job, default=str), encoding="utf-8")
         command = [sys.executable, "-P", "-m", "rlhf_nb.runs._worker", name]
+        env = _environment(run_id, processes * neighbours)
         if processes > 1 or torchrun:
-            command += [f"--nproc-per-node={processes}", *_rendezvous(torchrun), *torchrun]
-        code = _supervise(command, _environment(run_id, processes * neighbours), work, stop, stream)
+            command += [f"--nproc-per-node={processes}", *torchrun]
+            if not any(re.match("--(nnodes|rdzv|master|standalone)", word) for word in torchrun):
+                command += _LOOPBACK
+                if interface := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
+                    env.setdefault("GLOO_SOCKET_IFNAME", interface)
+        code = _supervise(command, env, work, stop, stream)
         folder = _own_folder(output_dir, lesson, run_id, succeeded=code == 0)
         kept = _keep(work / "out.ipynb", folder, lesson)
         if code != 0:
             raise _failure(lesson, work, kept)
     return folder or output_dir / lesson
-
-
-def _rendezvous(options: Sequence[str]) -> list[str]:
-    """A free port on loopback, unless the user has said where the ranks meet."""
-    if any(re.match(r"--(nnodes|rdzv|master|standalone)", option) for option in options):
-        return []
-    return ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
 def _environment(run_id: str, kernels: int) -> dict[str, str]:

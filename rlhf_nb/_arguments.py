@@ -1,0 +1,90 @@
+"""The grammar of the `rlhf-nb` command."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from rlhf_nb.runs.course import NOTEBOOKS
+
+_TORCHRUN = [
+    "nnodes", "node-rank", "master-addr", "master-port", "local-addr",
+    "rdzv-backend", "rdzv-endpoint", "rdzv-id", "rdzv-conf",
+]  # fmt: skip
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """The command and its options. `given` holds the settings, `torchrun` its options."""
+    words, given = list(argv), {}
+    if words[:1] == ["lab"] and words[1:] not in (["-h"], ["--help"]):
+        return argparse.Namespace(command="lab", jupyter=words[1:])
+    # Taken out by hand, because argparse reads a value such as -1e-5 as an option.
+    while words[:1] in (["run"], ["sweep"]) and "-p" in words[:-2]:
+        at = words.index("-p")
+        given[words[at + 1]] = words[at + 2]
+        del words[at : at + 3]
+    options = _parser().parse_args(words)
+    values = vars(options)
+    flags = {name: values[name] for name in ("profile", "output_dir") if values.get(name)}
+    options.given = {**flags, **given}
+    options.torchrun = [f"--{name}={values[name]}" for name in _TORCHRUN if values.get(name)]
+    options.torchrun += ["--standalone"] if values.get("standalone") else []
+    return options
+
+
+def _parser() -> argparse.ArgumentParser:
+    from importlib.metadata import version
+
+    parser = argparse.ArgumentParser(prog="rlhf-nb", description="An RLHF course and workbench.")
+    parser.add_argument("--version", action="version", version=f"rlhf-nb {version('rlhf-nb')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+
+    names = f"{', '.join(NOTEBOOKS)} or workbench"
+    run = command("run", "run lessons without a browser")
+    run.add_argument("lessons", nargs="*", metavar="LESSON", help=f"{names} (default: the course)")
+    sweep = command("sweep", "run one lesson over a grid of settings")
+    sweep.add_argument("lesson", metavar="LESSON", help=", ".join(NOTEBOOKS))
+    sweep.add_argument("--grid", nargs="+", action="extend", required=True, metavar="NAME=V1,V2")
+    sweep.add_argument("--jobs", type=int, default=1, metavar="N", help="runs at a time")
+    for each in (run, sweep):
+        each.add_argument("--profile", metavar="P", help="laptop (default), tiny or full")
+        each.add_argument("--output-dir", metavar="DIR", help="default: under runs/<profile>")
+        each.add_argument("--processes", "--nproc-per-node", "--nproc_per_node", type=int,
+                          default=1, metavar="N", help="processes on this machine")  # fmt: skip
+        each.add_argument("-p", nargs=2, metavar=("NAME", "VALUE"),
+                          help="a setting; LESSON.NAME reaches one lesson only")  # fmt: skip
+    machines = run.add_argument_group("several machines (passed to torchrun)")
+    for name in _TORCHRUN:
+        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"])
+        machines.add_argument(*spellings, dest=name, metavar="X")
+    machines.add_argument("--standalone", action="store_true")
+
+    command("lab", "open the course in JupyterLab; further arguments go to JupyterLab")
+    init = command("init", "lay out the course in a folder, overwriting nothing")
+    init.add_argument("folder", type=Path, metavar="DIR")
+
+    doctor = command("doctor", "report versions, device, precision, memory and cached models")
+    doctor.add_argument("--download", action="store_true", help="fetch the models not yet cached")
+    doctor.add_argument("--profile", default="laptop", metavar="P")
+
+    inspect = command("inspect", "show how a data file will be read")
+    inspect.add_argument("source", metavar="FILE", help="a file, a saved dataset or a Hub id")
+    inspect.add_argument("--split", metavar="S")
+    inspect.add_argument("--columns", nargs="+", action="extend", metavar="OURS=THEIRS")
+
+    export = command("export", "write a run's model for plain transformers")
+    export.add_argument("run", type=Path, metavar="RUN", help="a lesson's folder")
+    export.add_argument("target", type=Path, metavar="DIR")
+
+    grade = command("grade", "check the exercises in learners' notebooks; this runs their code")
+    grade.add_argument("notebooks", nargs="+", type=Path, metavar="NOTEBOOK")
+    grade.add_argument("--csv", type=Path, metavar="FILE", help="also write the table here")
+    grade.add_argument("--timeout", type=float, default=10.0, metavar="S", help="in seconds")
+
+    refresh = command("refresh", "run the course and save its outputs in notebooks/")
+    refresh.add_argument("lessons", nargs="*", metavar="LESSON", help="default: the course")
+    refresh.add_argument("--from", dest="runs", type=Path, metavar="DIR", help="use finished runs")
+    refresh.add_argument("--profile", default="laptop", metavar="P")
+    return parser

@@ -1,0 +1,67 @@
+"""Several lessons from one command line: who gets which parameter, and how each one did."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rlhf_nb.errors import InputError, nearest
+from rlhf_nb.runs.course import check_name
+
+
+def distribute(lessons: Sequence[str], given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each lesson's parameters. `beta` reaches all that take it; `ppo.beta` one, and it wins."""
+    from rlhf_nb.runs.settings import LESSONS
+
+    for lesson in lessons:
+        check_name(lesson)
+    takes = {lesson: {*LESSONS[lesson].model_fields, "overrides"} for lesson in lessons}
+    plan: dict[str, dict[str, Any]] = {lesson: {} for lesson in lessons}
+    for key in sorted(given, key=lambda key: "." in key):
+        only, _, name = key.rpartition(".")
+        if only and only not in plan:
+            check_name(only)
+            raise InputError(f"{key} is for {only}, which is not among the lessons to run.")
+        offered = [only] if only else list(plan)
+        takers = [lesson for lesson in offered if name in takes[lesson]]
+        if not takers:
+            guess = nearest(name, set().union(*(takes[lesson] for lesson in offered)))
+            raise InputError(
+                f"{name!r} is not a setting of {' or '.join(offered)}. Did you mean {guess!r}?"
+            )
+        for lesson in takers:
+            plan[lesson][name] = given[key]
+    return plan
+
+
+def read_metrics(folder: Path) -> dict[str, Any] | None:
+    """A finished run's `metrics.json`; None if the run did not finish."""
+    try:
+        metrics = json.loads((folder / "metrics.json").read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        return None
+    return metrics if isinstance(metrics, dict) else None
+
+
+def headline_table(folders: Mapping[str, Path]) -> str:
+    """The headlines of the lessons that finished, as aligned text."""
+    rows = [["lesson", "headline", "before", "after", "95% interval of gain", "n", "seconds"]]
+    for lesson, folder in folders.items():
+        if (metrics := read_metrics(folder)) and (headline := metrics.get("headline")):
+            low, high = headline["gain_ci95"]
+            rows.append([
+                lesson, headline["name"], _number(headline["before"]), _number(headline["after"]),
+                f"[{_number(low)}, {_number(high)}]", str(headline["n"]),
+                f"{metrics['seconds']:.0f}",
+            ])  # fmt: skip
+    return aligned(rows) if len(rows) > 1 else ""
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """Rows of cells as text, in columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,217 @@
+"""One lesson over a grid of settings: a folder for each run, and one table of them all."""
+
+import csv
+import hashlib
+import io
+import itertools
+import json
+import math
+import re
+import statistics
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from rlhf_nb.errors import InputError
+from rlhf_nb.runs._plan import distribute, read_metrics
+from rlhf_nb.runs._report import write_whole
+from rlhf_nb.runs.execute import Stop, deferred_signals, launch
+
+_RESULTS = [
+    "status", "headline", "before", "after", "gain", "gain_low", "gain_high", "n", "seconds",
+    "seeds", "mean_gain", "mean_gain_low", "mean_gain_high", "folder", "error",
+]  # fmt: skip
+
+
+@dataclass
+class _Run:
+    point: dict[str, Any]  # its values of the grid
+    folder: Path  # its output_dir
+    parameters: dict[str, Any]
+    settings: str = ""  # resolved, as JSON: what makes two runs the same
+    error: str = ""
+
+
+def parse_grid(axes: Sequence[str]) -> dict[str, list[str]]:
+    """Read `NAME=V1,V2`. Commas inside brackets stay, so a value may be a JSON list or object."""
+    grid: dict[str, list[str]] = {}
+    for axis in axes:
+        name, _, text = axis.partition("=")
+        values, depth = [""], 0
+        for character in text:
+            depth += (character in "[{") - (character in "]}")
+            if character == "," and depth == 0:
+                values.append("")
+            else:
+                values[-1] += character
+        if not name or not all(values):
+            raise InputError(f"A grid is written NAME=V1,V2 with no empty value, not {axis!r}.")
+        if name in grid:
+            raise InputError(f"The grid names {name!r} twice. Put all its values in one list.")
+        grid[name] = values
+    return grid
+
+
+def sweep(
+    lesson: str,
+    grid: Mapping[str, Sequence[Any]],
+    parameters: Mapping[str, Any],
+    *,
+    jobs: int = 1,
+    processes: int = 1,
+) -> tuple[Path, list[dict[str, Any]]]:
+    """Run every point of the grid that has not finished, `jobs` at a time.
+
+    Returns the sweep's folder and the rows of its `summary.csv`. A failed run is a row too.
+    """
+    if jobs < 1 or processes < 1:
+        raise InputError(f"jobs and processes must be at least 1, not {min(jobs, processes)}.")
+    root, runs = _plan(lesson, grid, parameters)
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(root / ".sweep.lock").acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another sweep is running in {root}. Wait, or change folder.") from None
+    with lock, deferred_signals() as stop:
+        waiting = []
+        for run in runs:
+            if run.error:
+                print(f"{run.folder.name}: refused: {run.error}", flush=True)
+            elif _finished(run, lesson):
+                print(f"{run.folder.name}: already finished, skipped", flush=True)
+            else:
+                waiting.append(run)
+        sharing = min(jobs, len(waiting))
+        with ThreadPoolExecutor(jobs) as pool:
+            futures = [pool.submit(_run, r, lesson, stop, processes, sharing) for r in waiting]
+            while wait(futures, timeout=0.2).not_done:
+                pass  # short waits, because Windows delivers Ctrl-C only between them
+        for future in futures:
+            future.result()
+        rows = [_row(run, lesson) for run in runs]
+        _average_over_seeds(runs, rows)
+        _write_csv(root / "summary.csv", rows)
+    return root, rows
+
+
+def _plan(
+    lesson: str, grid: Mapping[str, Sequence[Any]], given: Mapping[str, Any]
+) -> tuple[Path, list[_Run]]:
+    from rlhf_nb.runs.settings import resolve
+
+    fixed, axes = distribute([lesson], given)[lesson], distribute([lesson], grid)[lesson]
+    if "output_dir" in axes:
+        raise InputError("output_dir cannot be in the grid: the sweep gives each run its own.")
+    if both := sorted(fixed.keys() & axes.keys()):
+        raise InputError(f"{both[0]!r} is both in the grid and given one value. Choose one.")
+    place = {name: fixed[name] for name in ("profile", "output_dir") if name in fixed}
+    root = Path(resolve(lesson, place).output_dir)
+    if "output_dir" not in fixed:
+        root /= f"sweep-{lesson}"
+    runs: list[_Run] = []
+    for values in itertools.product(*axes.values()):
+        point = dict(zip(axes, values, strict=True))
+        folder = root / _folder_name(point)
+        run = _Run(point, folder, {**fixed, **point, "output_dir": folder})
+        try:
+            settings = resolve(lesson, run.parameters)
+            run.settings = settings.model_dump_json(exclude={"output_dir", "resume"})
+        except InputError as error:
+            run.error = str(error)
+        if run.settings and any(run.settings == other.settings for other in runs):
+            raise InputError(f"The grid holds the same settings twice: {folder.name}.")
+        runs.append(run)
+    if all(run.error for run in runs):
+        raise InputError(runs[0].error if runs else "The grid is empty.")
+    return root, runs
+
+
+def _folder_name(point: Mapping[str, Any]) -> str:
+    """Readable, legal on every file system, and different for different values."""
+    exact = ",".join(f"{name}={value}" for name, value in sorted(point.items()))
+    safe = re.sub(r"[^a-z0-9_.,=+-]+", "_", exact.lower())[:80].rstrip(".")
+    if safe == exact:
+        return safe
+    return f"{safe}-{hashlib.sha256(exact.encode(errors='replace')).hexdigest()[:8]}"
+
+
+def _finished(run: _Run, lesson: str) -> bool:
+    try:
+        receipt = json.loads((run.folder / "sweep.json").read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        return False
+    return receipt == _receipt(run, lesson) and read_metrics(run.folder / lesson) is not None
+
+
+def _receipt(run: _Run, lesson: str) -> dict[str, Any]:
+    return {"format": 1, "lesson": lesson, "settings": json.loads(run.settings)}
+
+
+def _run(run: _Run, lesson: str, stop: Stop, processes: int, neighbours: int) -> None:
+    if stop.signal:
+        return
+    print(f"{run.folder.name}: started\n", end="", flush=True)  # one write: threads share stdout
+    try:
+        run.folder.mkdir(exist_ok=True)
+        (run.folder / "sweep.json").unlink(missing_ok=True)
+        with open(run.folder / "log.txt", "w", encoding="utf-8", newline="") as log:
+            launch(lesson, run.parameters, stop, log, processes=processes, neighbours=neighbours)
+        if read_metrics(run.folder / lesson) is None:
+            raise InputError(f"{lesson} wrote no metrics.json, so there is nothing to compare.")
+        write_whole(run.folder / "sweep.json", json.dumps(_receipt(run, lesson), indent=1))
+    except (InputError, OSError) as error:
+        run.error = str(error)
+    outcome = f"failed: {run.error}" if run.error else "finished"
+    print(f"{run.folder.name}: {outcome}\n", end="", flush=True)
+
+
+def _row(run: _Run, lesson: str) -> dict[str, Any]:
+    row = {**run.point, **dict.fromkeys(_RESULTS), "folder": run.folder.name}
+    if run.error or not _finished(run, lesson):
+        return {**row, "status": "failed" if run.error else "not run", "error": run.error}
+    metrics = read_metrics(run.folder / lesson) or {}
+    headline = metrics["headline"]
+    row.update({name: headline[name] for name in ("before", "after", "n")})
+    row.update(status="finished", headline=headline["name"], seconds=metrics["seconds"])
+    row["gain_low"], row["gain_high"] = headline["gain_ci95"]
+    if None not in (row["before"], row["after"]):
+        row["gain"] = row["after"] - row["before"]
+    return row
+
+
+def _average_over_seeds(runs: list[_Run], rows: list[dict[str, Any]]) -> None:
+    """Give each row the mean gain of the runs that differ from it only in seed (Student's t)."""
+    from scipy.special import stdtrit
+
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for run, row in zip(runs, rows, strict=True):
+        if row["gain"] is not None:
+            groups.setdefault(repr({**run.point, "seed": None}), []).append(row)
+    for group in groups.values():
+        gains = [row["gain"] for row in group]
+        mean, n = statistics.fmean(gains), len(gains)
+        summary = {"seeds": n, "mean_gain": mean}
+        if n > 1 and math.isfinite(mean):
+            half = float(stdtrit(n - 1, 0.975)) * statistics.stdev(gains) / math.sqrt(n)
+            summary.update(mean_gain_low=mean - half, mean_gain_high=mean + half)
+        for row in group:
+            row.update(summary)
+
+
+def _write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(rows[0])
+    writer.writerows([_inert(value) for value in row.values()] for row in rows)
+    write_whole(path, text.getvalue())
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet runs text that starts with = + - or @, but not after an apostrophe."""
+    if not isinstance(value, str) or re.fullmatch(r"[-+]?[\d.]+([eE][-+]?\d+)?", value):
+        return value
+    return f"'{value}" if re.match(r"\s*[=+\-@]|[\t\r]", value) else value
