@@ -57,6 +57,8 @@ def _papermill(work: Path, parameters: dict[str, Any], rank: int) -> dict[str, A
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.touch())
 
+    # jsonschema would spend two seconds on this optional grammar, which notebooks never use.
+    sys.modules["rfc3987_syntax"] = None  # type: ignore[assignment]
     import papermill
     from jupyter_client.kernelspec import KernelSpecManager
     from jupyter_client.manager import AsyncKernelManager
