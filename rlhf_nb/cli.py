@@ -20,6 +20,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a model's text may not fit the console's codec
             stream.reconfigure(errors="replace")
+    if options.command in ("run", "sweep"):
+        from rlhf_nb.runs._worker import skip_unused_grammar
+
+        skip_unused_grammar()
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         return _HANDLERS[options.command](options) or 0

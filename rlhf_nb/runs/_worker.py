@@ -25,6 +25,11 @@ import psutil
 GRACE_SECONDS = 25  # for an interrupted lesson to save; torchrun kills its workers after 30
 
 
+def skip_unused_grammar() -> None:
+    """Spare nbformat's import the seconds that jsonschema spends on an optional IRI grammar."""
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
+
+
 def kill_children(process: psutil.Process) -> None:
     """End everything that `process` started. Kernels have process groups of their own."""
     with suppress(psutil.Error):
@@ -57,8 +62,7 @@ def _papermill(work: Path, parameters: dict[str, Any], rank: int) -> dict[str, A
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.touch())
 
-    # jsonschema would spend two seconds on this optional grammar, which notebooks never use.
-    sys.modules["rfc3987_syntax"] = None  # type: ignore[assignment]
+    skip_unused_grammar()
     import papermill
     from jupyter_client.kernelspec import KernelSpecManager
     from jupyter_client.manager import AsyncKernelManager

@@ -125,7 +125,7 @@ def launch(
 
 def _environment(run_id: str, kernels: int) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if not _RANK_VARIABLES.fullmatch(name)}
-    env.update(RLHF_NB_RUN_ID=run_id, RLHF_NB_HEADLESS="1")
+    env.update(RLHF_NB_RUN_ID=run_id, RLHF_NB_HEADLESS="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
     env.pop("MPLBACKEND", None)  # the kernel then draws into the notebook
     if kernels > 1:
         cores = psutil.cpu_count(logical=False) or 1

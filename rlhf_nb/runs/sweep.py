@@ -108,7 +108,9 @@ def _plan(
         raise InputError("output_dir cannot be in the grid: the sweep gives each run its own.")
     if both := sorted(fixed.keys() & axes.keys()):
         raise InputError(f"{both[0]!r} is both in the grid and given one value. Choose one.")
-    place = {name: fixed[name] for name in ("profile", "output_dir") if name in fixed}
+    place: dict[str, Any] = {
+        name: fixed[name] for name in ("profile", "output_dir") if name in fixed
+    }
     root = Path(resolve(lesson, place).output_dir)
     if "output_dir" not in fixed:
         root /= f"sweep-{lesson}"
