@@ -1,0 +1,51 @@
+"""The formulas of RLHF: tensors in, tensors out.
+
+Replies are padded on the right. Wherever `mask` is false a value is padding: it may hold anything,
+and it changes no result.
+"""
+
+from rlhf_nb.maths.advantages import gae, kl_shaped_rewards, td_lambda_targets
+from rlhf_nb.maths.decoding import draw, guided_logits, next_token_logprobs
+from rlhf_nb.maths.intervals import mean_interval
+from rlhf_nb.maths.kl import KLController, best_of_n_kl_bound, kl_estimate
+from rlhf_nb.maths.losses import (
+    bradley_terry_loss,
+    clipped_policy_loss,
+    clipped_value_loss,
+    dpo_loss,
+    dpo_variant_loss,
+    sft_loss,
+    value_loss,
+)
+from rlhf_nb.maths.masking import masked_logprobs, masked_mean, sequence_logprobs, whiten
+from rlhf_nb.maths.scaling import ScoreScaler
+from rlhf_nb.maths.scores import best_and_worst, should_flip, soft_minimum, yes_no_score
+
+__all__ = [
+    "KLController",
+    "ScoreScaler",
+    "best_and_worst",
+    "best_of_n_kl_bound",
+    "bradley_terry_loss",
+    "clipped_policy_loss",
+    "clipped_value_loss",
+    "dpo_loss",
+    "dpo_variant_loss",
+    "draw",
+    "gae",
+    "guided_logits",
+    "kl_estimate",
+    "kl_shaped_rewards",
+    "masked_logprobs",
+    "masked_mean",
+    "mean_interval",
+    "next_token_logprobs",
+    "sequence_logprobs",
+    "sft_loss",
+    "should_flip",
+    "soft_minimum",
+    "td_lambda_targets",
+    "value_loss",
+    "whiten",
+    "yes_no_score",
+]
