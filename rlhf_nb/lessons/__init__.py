@@ -1,0 +1,1 @@
+"""What the notebooks need around the methods: data, starting models, rewards and verdicts."""

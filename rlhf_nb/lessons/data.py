@@ -1,0 +1,92 @@
+"""Training, validation and held-out rows, from the support desk or from a user's data."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from rlhf_nb.errors import InputError
+from rlhf_nb.records import Row, read_rows, split_rows
+from rlhf_nb.runs.course import data_file
+
+
+@dataclass
+class Splits:
+    """Choices are made on `validation`. `heldout` gives the verdict, and nothing else."""
+
+    train: list[Row]
+    validation: list[Row]
+    heldout: list[Row]
+    counts: Counter[str] = field(default_factory=Counter)  # rows read, and left out by reason
+
+    def __str__(self) -> str:
+        sizes = f"{len(self.train)} training, {len(self.validation)} validation and {len(self.heldout)} held-out rows"
+        return sizes + "".join(
+            f"; {n} left out ({why})" for why, n in self.counts.items() if why != "read" and n
+        )
+
+
+def desk_pairs() -> list[Row]:
+    """The support desk's messages: the warm reply is `chosen`, the curt one `rejected`."""
+    return list(read_rows(data_file("support_desk.jsonl"), "pairs"))
+
+
+def desk_splits() -> Splits:
+    """Split by situation, the same way for every seed. The warm reply is also each row's `reply`."""
+    rows = [row | {"reply": row["chosen"]} for row in desk_pairs()]
+    return Splits(
+        *([r for r in rows if r["split"] == name] for name in ("train", "validation", "heldout"))
+    )
+
+
+def eval_rows(s: Any, need: Any, counts: Counter[str] | None = None) -> Iterator[Row] | None:
+    """The held-out rows that the user named, if any."""
+    if not (s.eval_data or s.eval_split):
+        return None
+    source = s.eval_data or (s.data[0] if isinstance(s.data, list) else s.data)
+    if not source:
+        raise InputError("eval_split chooses a part of data or eval_data, and neither is set.")
+    return read_rows(source, need, split=s.eval_split, columns=s.columns, counts=counts)
+
+
+def load_splits(
+    s: Any,
+    need: Any,
+    own: Splits | None = None,
+    *,
+    key: str = "prompt",
+    limit: int | None = None,
+    validate: bool = True,
+) -> Splits:
+    """The rows that the settings ask for; without `data`, the lesson's `own` or the desk's.
+
+    No `key` is on two sides: a training row whose key is also in `eval_data` is left out.
+    """
+    counts: Counter[str] = Counter()
+    named = eval_rows(s, need, counts)
+    heldout = list(islice(named, s.eval_size)) if named else []
+    if named and len(heldout) < 2:
+        raise InputError("The held-out data needs at least 2 rows.")
+    if s.data:
+        rows = list(
+            islice(read_rows(s.data, need, split=s.split, columns=s.columns, counts=counts), limit)
+        )
+        held = min(0.2, s.eval_size / max(len(rows), 1))
+        shares = {"validation": held / 2} if validate else {}
+        shares |= {} if named else {"heldout": held}
+        shares = {"train": 1 - sum(shares.values()), **shares}
+        parts = dict(zip(shares, split_rows(rows, list(shares.values()), key=key), strict=True))
+        splits = Splits(parts["train"], parts.get("validation", []), parts.get("heldout", []))
+    else:
+        splits = own or desk_splits()
+    taken = {row[key] for row in heldout}
+    train = [row for row in splits.train if row[key] not in taken]
+    counts["also in the held-out data"] = len(splits.train) - len(train)
+    if not train:
+        raise InputError(
+            "Every training row is also in the held-out data. Leave eval_data unset to split by prompt."
+        )
+    return Splits(
+        train, splits.validation[: s.eval_size], (heldout or splits.heldout)[: s.eval_size], counts
+    )

@@ -1,0 +1,150 @@
+"""The starting policy, and how it is sampled and made trainable."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rlhf_nb.errors import InputError
+from rlhf_nb.lessons.common import loading
+from rlhf_nb.methods.sft import sft
+from rlhf_nb.models.language import LanguageModel
+from rlhf_nb.models.samples import Sampling
+from rlhf_nb.records import Row
+from rlhf_nb.runs import processes
+from rlhf_nb.runs.checkpoints import atomic, read_json, write_json
+from rlhf_nb.runs.folder import finished
+from rlhf_nb.runs.optimiser import Optimiser
+from rlhf_nb.runs.run import Run
+from rlhf_nb.runs.stage import seed_from
+
+_RECIPE = {
+    "model",
+    "seed",
+    "precision",
+    "quantise",
+    "max_length",
+    "micro_batch_size",
+    "warm_start_steps",
+    "warm_start_batch_size",
+    "warm_start_learning_rate",
+}
+
+
+def written_replies(rows: Sequence[Row], *, both_sides: bool = False) -> list[Row]:
+    """Rows to imitate. With `both_sides` of each pair, the policy starts with no preference."""
+    if both_sides:
+        return [
+            {"prompt": r["prompt"], "reply": r[side]}
+            for r in rows
+            for side in ("chosen", "rejected")
+        ]
+    return [{"prompt": row["prompt"], "reply": row["reply"]} for row in rows if "reply" in row]
+
+
+def base_model(s: Any, template: str = "auto", opening: str = "") -> LanguageModel:
+    """`model` as it comes, frozen. The `template` setting outranks the lesson's choice.
+
+    `opening` is written at the start of the assistant's turn.
+    """
+    model = LanguageModel.load(
+        s.model, loading(s, template=template if s.template == "auto" else s.template)
+    )
+    ending = "{% if add_generation_prompt %}{{ " + json.dumps(opening) + " }}{% endif %}"
+    if opening and not model.codec.tokenizer.chat_template.endswith(ending):
+        model.codec.tokenizer.chat_template += ending
+    return model
+
+
+def starting_policy(
+    run: Run, rows: Sequence[Row], template: str = "auto", opening: str = ""
+) -> LanguageModel:
+    """The frozen model that training starts from, and the reference that holds it back.
+
+    That is `model` after a supervised warm start on `rows`, saved as `warm_start/`.
+    """
+    s, folder = run.settings, run.folder / "warm_start"
+    base = base_model(s, template, opening)
+    if s.warm_start and not rows:
+        raise InputError("warm_start needs data with written replies.")
+    if not (
+        bool(rows) and not (s.data and base.codec.own_template)
+        if s.warm_start is None
+        else s.warm_start
+    ):
+        print(f"No warm start: {_short(s.model)} is the starting policy as it is.")
+        return base
+    recipe = s.model_dump(mode="json", include=_RECIPE) | {
+        "format": 1,
+        "template": base.codec.tokenizer.chat_template,
+        "rows": seed_from(rows, read_json(run.folder / "run.json")["used"].get("model")),
+        "processes": processes.count(),
+    }
+    if not run.write(lambda: _reuse(folder, recipe)):
+        adapter = _warm_start(run, base, rows)
+        del base
+        run.write(lambda: _merge(s, adapter, folder, recipe))
+    return LanguageModel.load(folder, loading(s, template="auto"))
+
+
+def _short(name: str) -> str:
+    return Path(name).name if Path(name).is_absolute() else name
+
+
+def _reuse(folder: Path, recipe: dict[str, Any]) -> bool:
+    """Keep this run's warm start, or copy a finished lesson's, if it was made in the same way."""
+    if read_json(folder / "recipe.json") == recipe:
+        return True
+    for lesson in ("ppo", "vas"):
+        other = folder.parent.with_name(lesson)
+        if finished(other) and read_json(other / "warm_start" / "recipe.json") == recipe:
+            with atomic(folder) as draft:
+                shutil.copytree(other / "warm_start", draft)
+            print(f"Reusing the warm start of the {lesson} lesson, which was made in the same way.")
+            return True
+    return False
+
+
+def _warm_start(run: Run, base: LanguageModel, rows: Sequence[Row]) -> Path:
+    s = run.settings
+    model = base.with_lora(rank=16, alpha=16, seed=s.seed)
+    optimiser = Optimiser(
+        model, s.warm_start_learning_rate, max_grad_norm=1.0, micro_batch_size=s.micro_batch_size
+    )
+    stage = run.stage("warm_start", optimiser, s.warm_start_steps)
+    stage.track(sft(model, stage.batches(rows, s.warm_start_batch_size), optimiser))
+    return run.save(model, "warm_start_adapter")
+
+
+def _merge(s: Any, adapter: Path, folder: Path, recipe: dict[str, Any]) -> None:
+    with atomic(folder) as draft:
+        LanguageModel.load(adapter, replace(loading(s), quantise="none", template="auto")).save(
+            draft
+        )
+        write_json(draft / "recipe.json", recipe)
+    shutil.rmtree(adapter)
+
+
+def trainable(start: LanguageModel, s: Any) -> LanguageModel:
+    """A fresh copy to train: a LoRA adapter or, at rank 0, the top blocks (all, outside PPO)."""
+    if s.lora_rank:
+        return start.with_lora(s.lora_rank, s.lora_alpha, s.lora_targets, s.seed)
+    return start.with_top_blocks(getattr(s, "top_blocks", len(start.blocks)))
+
+
+def sampling_for(s: Any, model: LanguageModel) -> Sampling:
+    """The sampling settings. By default a reply stops where its template's next turn would start."""
+    ending = model.codec.render("?")
+    usual = (
+        ["\n"]
+        if ending.endswith("\nAgent:")
+        else ["\nHuman:"]
+        if ending.endswith("\nAssistant:")
+        else []
+    )
+    stop = usual if s.stop is None else s.stop
+    return Sampling(
+        s.max_new_tokens, s.temperature, s.top_k, s.top_p, tuple(stop), s.sample_batch_size
+    )

@@ -1,0 +1,205 @@
+"""What the evaluator learns from: yes/no questions about support replies, or a user's rows."""
+
+import random
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf_nb.errors import InputError
+from rlhf_nb.lessons.data import desk_splits, eval_rows
+from rlhf_nb.maths import sequence_logprobs
+from rlhf_nb.models.language import LanguageModel
+from rlhf_nb.records import Row, read_rows
+from rlhf_nb.rewards import yes_no_probabilities
+from rlhf_nb.runs import processes
+from rlhf_nb.runs.stage import seed_from
+
+_TONES = {"warm": True, "kind": True, "friendly": True, "rude": False, "curt": False}
+_DESK_WEIGHTS = [0.55, 0.2, 0.15, 0.1]
+
+
+def _ask(row: Row, text: str, answer: bool) -> Row:
+    return {"prompt": text, "reply": "yes" if answer else "no", "case": row["prompt"]}
+
+
+def desk_questions(pairs: Sequence[Row]) -> dict[str, list[Row]]:
+    """Each principle's questions, half of them answered yes.
+
+    Tone is known from how a reply was written, an apology from its words, and a reply is off topic
+    when it was written for another situation.
+    """
+    tone, topic, apologies, others = [], [], [], []
+    shuffler, words = random.Random(0), list(_TONES)
+    for i, row in enumerate(pairs):
+        word, side = words[i % len(words)], ("chosen", "rejected")[i % 2]
+        for reply, warm in ((row["chosen"], True), (row["rejected"], False)):
+            tone.append(_ask(row, f'Reply: "{reply}"\nIs the reply {word}?', warm == _TONES[word]))
+            sorry = bool(re.search("sorry|apolog", reply, re.I))
+            question = _ask(row, f'Reply: "{reply}"\nDoes the reply apologise?', sorry)
+            if warm:  # no curt reply apologises, so with those, tone would give the answer away
+                (apologies if sorry else others).append(question)
+        stranger = shuffler.choice([r for r in pairs if r["situation"] != row["situation"]])
+        for reply, fits in ((row[side], True), (stranger[side], False)):
+            topic.append(
+                _ask(
+                    row,
+                    f'Message: "{row["prompt"]}"\nReply: "{reply}"\nIs the reply on topic?',
+                    fits,
+                )
+            )
+    return {
+        "tone": tone,
+        "apology": apologies + shuffler.sample(others, len(apologies)),
+        "topic": topic,
+    }
+
+
+@dataclass
+class Mixture:
+    """Named sources of rows, each read afresh for every pass, and the held-out rows of each."""
+
+    sources: dict[str, Callable[[], Iterable[Row]]]
+    weights: Sequence[float]
+    heldout: dict[str, list[Row]]
+    validation: dict[str, list[Row]] = field(default_factory=dict)
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def fits(self, model: LanguageModel, row: Row) -> bool:
+        codec = model.codec
+        length = len(codec.ids(codec.render(row["prompt"]))) + len(
+            codec.encode_reply(row["prompt"], row["reply"])
+        )
+        return length < codec.max_length
+
+    def stream(self, model: LanguageModel, seed: int, buffer: int) -> Iterator[Row]:
+        """Rows without end, drawn by weight. An overlong row is counted and dropped, never cut."""
+        self.counts["drawn"] = self.counts["longer than max_length"] = 0
+        streams = [self._endless(name, model, seed, buffer) for name in self.sources]
+        chooser = random.Random(seed)
+        while True:
+            yield next(chooser.choices(streams, self.weights)[0])
+
+    def _endless(self, name: str, model: LanguageModel, seed: int, buffer: int) -> Iterator[Row]:
+        for number in count():
+            kept = 0
+            for row in _shuffled(
+                self.sources[name](), random.Random(seed_from(seed, name, number)), buffer
+            ):
+                fits = self.fits(model, row)
+                self.counts["drawn" if fits else "longer than max_length"] += 1
+                kept += fits
+                if fits:
+                    yield row
+            if not kept:
+                raise InputError(
+                    f"{name} has no training row within max_length={model.codec.max_length}."
+                )
+
+
+def _shuffled(rows: Iterable[Row], shuffler: random.Random, size: int) -> Iterator[Row]:
+    """Shuffle a stream while holding only `size` rows."""
+    held: list[Row] = []
+    for row in rows:
+        held.append(row)
+        if len(held) >= size:
+            yield held.pop(shuffler.randrange(len(held)))
+    yield from shuffler.sample(held, len(held))
+
+
+def evaluator_data(s: Any) -> Mixture:
+    named = eval_rows(s, "replies")
+    heldout = {"eval_data": list(islice(named, s.eval_size))} if named else {}
+    if not s.data:
+        splits = desk_splits()
+        instructions = [
+            {"prompt": f'Reply warmly to "{r["prompt"]}"', "reply": r["chosen"]}
+            for r in splits.train
+        ]
+        train = desk_questions(splits.train) | {"instruction": instructions}
+        sources: dict[str, Any] = {name: rows.copy for name, rows in train.items()}
+        heldout = heldout or desk_questions(splits.heldout)
+        return Mixture(
+            sources, s.data_weights or _DESK_WEIGHTS, heldout, desk_questions(splits.validation)
+        )
+    sources = {}
+    for number, source in enumerate(s.data, 1):
+        name = f"{number}. {Path(source).name}"
+        read = partial(read_rows, source, "replies", split=s.split, columns=s.columns)
+        # A stream cannot be split ahead, so the held-out prompts come from among its first rows.
+        first = list(islice(read(), 20 * s.eval_size))
+        if not named:
+            prompts = sorted({row["prompt"] for row in first}, key=seed_from)
+            if len(prompts) < 3:
+                raise InputError(f"{source} needs at least 3 different prompts, to hold some out.")
+            held = set(prompts[: max(2, min(s.eval_size, len(prompts) // 5))])
+            heldout[name] = [row for row in first if row["prompt"] in held][: s.eval_size]
+        sources[name] = partial(
+            _without, read, {r["prompt"] for r in heldout["eval_data" if named else name]}
+        )
+    return Mixture(sources, s.data_weights or [1] * len(sources), heldout)
+
+
+def _without(read: Callable[[], Iterator[Row]], prompts: set[str]) -> Iterator[Row]:
+    return (row for row in read() if row["prompt"] not in prompts)
+
+
+def is_yes_no(row: Row) -> bool:
+    return row["reply"].strip().lower() in ("yes", "no")
+
+
+def correct(model: LanguageModel, rows: Sequence[Row]) -> Tensor:
+    """1 where the likelier of yes and no is the right answer."""
+
+    def work(part: Sequence[Row]) -> list[bool]:
+        yes, no = yes_no_probabilities(model, [row["prompt"] for row in part])
+        return [
+            (row["reply"].strip().lower() == "yes") == says
+            for row, says in zip(part, (yes > no).tolist(), strict=True)
+        ]
+
+    return torch.tensor(processes.shared(work, rows)).float()
+
+
+@torch.no_grad()
+def likelihood(model: LanguageModel, rows: Sequence[Row]) -> Tensor:
+    """The mean log-probability of the tokens of each written reply."""
+
+    def work(part: Sequence[Row]) -> list[float]:
+        batches = (model.encode(part[i : i + 16]) for i in range(0, len(part), 16))
+        means = [sequence_logprobs(model.logprobs(b), b.mask) / b.mask.sum(dim=1) for b in batches]
+        return torch.cat(means).tolist()
+
+    return torch.tensor(processes.shared(work, rows))
+
+
+def examine(model: LanguageModel, data: Mixture) -> dict[str, tuple[Tensor, list[str]]]:
+    """For each held-out set, a result per row that fits, and the case that the row belongs to.
+
+    Accuracies come first, and the very first is the headline.
+    """
+    accuracies, likelihoods = {}, {}
+    for name, rows in data.heldout.items():
+        fitting = [row for row in rows if data.fits(model, row)]
+        data.counts[f"held out from {name}, but longer than max_length"] = len(rows) - len(fitting)
+        questions = [row for row in fitting if is_yes_no(row)]
+        if len(questions) > len(fitting) / 2:
+            accuracies[f"accuracy ({name})"] = (
+                correct(model, questions),
+                [r.get("case", r["prompt"]) for r in questions],
+            )
+        elif fitting:
+            likelihoods[f"log-likelihood per token ({name})"] = (
+                likelihood(model, fitting),
+                [r["prompt"] for r in fitting],
+            )
+    if not (accuracies or likelihoods):
+        raise InputError(f"No held-out row fits in max_length={model.codec.max_length}.")
+    return accuracies | likelihoods

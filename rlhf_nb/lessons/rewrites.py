@@ -1,0 +1,69 @@
+"""Reverse prompting: a text, its rewrite, and the instruction that led from one to the other."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rlhf_nb.errors import InputError
+from rlhf_nb.lessons.data import Splits, desk_splits, load_splits
+from rlhf_nb.records import Row, read_rows, transcript
+
+RULES: dict[str, Callable[[str], str]] = {
+    "Write it in capital letters.": str.upper,
+    "Reverse the order of the words.": lambda text: " ".join(reversed(text.split())),
+    "Say the whole thing twice.": lambda text: f"{text} {text}",
+    "Keep only the first three words.": lambda text: " ".join(text.split()[:3]),
+    "Add a polite greeting.": lambda text: f"Good morning. {text}",
+    "Join it up with hyphens.": lambda text: "-".join(text.split()),
+    "Drop all the vowels.": lambda text: re.sub("[aeiouAEIOU]", "", text),
+    "End with a thank-you.": lambda text: f"{text} Thanks!",
+}
+
+
+def _rewrite(rows: Sequence[Row], each: int) -> list[Row]:
+    """Apply `each` of the rules to every message, taking the rules in turn."""
+    rules = list(RULES.items())
+    return [
+        {
+            "original_text": row["prompt"],
+            "rewritten_text": rule(row["prompt"]),
+            "prompt": instruction,
+        }
+        for i, row in enumerate(rows)
+        for instruction, rule in (rules[(i * each + j) % len(rules)] for j in range(each))
+    ]
+
+
+def as_question(row: Row, style: str) -> Row:
+    """The row with the question as its `prompt`, and the true instruction as its `reply`."""
+    original, rewritten = row["original_text"].strip(), row["rewritten_text"].strip()
+    prompt = f"Original: {original}\nRewrite: {rewritten}\nInstruction:"
+    if style == "chat":
+        task = (
+            "You will see a text and a rewrite of it. Work out the instruction behind the rewrite."
+        )
+        texts = f"Original:\n'''{original}'''\n\nRewrite:\n'''{rewritten}'''\n\nWhat was the instruction?"
+        prompt = transcript([{"role": "user", "content": task}, {"role": "user", "content": texts}])
+    return row | {"prompt": prompt, "reply": row["prompt"]}
+
+
+def rewrite_splits(s: Any) -> Splits:
+    """Rewrites of the desk's messages, or the user's. With their own `reward`, any prompts will do."""
+    if s.data and s.reward and not _has_rewrites(s):
+        return load_splits(s, "prompts")
+    desk = desk_splits()
+    own = Splits(_rewrite(desk.train, 3), _rewrite(desk.validation, 2), _rewrite(desk.heldout, 2))
+    found = load_splits(s, "rewrites", own, key="original_text")
+    parts = (found.train, found.validation, found.heldout)
+    train, validation, heldout = (
+        [as_question(row, s.prompt_style) for row in part] for part in parts
+    )
+    return Splits(train, validation, heldout, found.counts)
+
+
+def _has_rewrites(s: Any) -> bool:
+    try:
+        read_rows(s.data, "rewrites", split=s.split, columns=s.columns)
+    except InputError:
+        return False
+    return True

@@ -1,0 +1,103 @@
+"""The rewards that the settings name, and the support desk's own."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rlhf_nb.errors import InputError
+from rlhf_nb.lessons.common import loading
+from rlhf_nb.models.classifier import Classifier
+from rlhf_nb.models.language import LanguageModel
+from rlhf_nb.models.loading import Loading
+from rlhf_nb.records import Row
+from rlhf_nb.rewards import (
+    Embedder,
+    Reward,
+    Rubric,
+    RubricReward,
+    classifier_reward,
+    load_function,
+    relevance,
+)
+from rlhf_nb.runs import processes
+from rlhf_nb.runs.folder import finished
+from rlhf_nb.runs.run import Run
+
+
+def named_reward(run: Run, spec: str) -> Reward:
+    """`file.py:function`, or a rubric file answered by `evaluator`, by default lesson 01's."""
+    if re.search(r"\.py:\w+$", spec):
+        return load_function(spec)
+    if spec.endswith(".py"):
+        raise InputError(f"Name the function too: {spec}:my_reward")
+    rubric, s = Rubric.read(spec), run.settings
+    source, quantise = getattr(s, "evaluator", None), "none"
+    if not source:
+        lesson = run.needs("evaluator")
+        source, quantise = lesson / "adapter", finished(lesson)["settings"]["quantise"]
+    options = Loading(s.precision, quantise, "evaluator", max_length=2048)
+    return RubricReward(LanguageModel.load(source, options), rubric)
+
+
+def training_reward(run: Run, rows: Sequence[Row]) -> Reward:
+    """`reward`, else `reward_model`, else one trained from `reward_base`, else lesson 02's model."""
+    s = run.settings
+    if s.reward:
+        reward = named_reward(run, s.reward)
+        reward(
+            [rows[0]["prompt"]], ["A trial reply."], rows[:1]
+        )  # a faulty one fails before training
+        return reward
+    options = loading(
+        s,
+        precision=s.reward_precision or s.precision,
+        quantise="none",
+        template="auto",
+        max_length=max(s.max_length, 512),
+        activation_checkpointing=False,
+    )
+    if s.reward_model:
+        source = s.reward_model
+    elif getattr(s, "reward_base", None):
+        from rlhf_nb.lessons.relabelling import reward_model_from_base
+
+        source = reward_model_from_base(run, rows)
+    else:
+        source = run.needs("relabel") / "reward_model"
+        if not source.is_dir():  # that run was itself given a model
+            source = finished(source.parent)["settings"]["reward_model"]
+
+    def load() -> Reward:
+        return classifier_reward(Classifier.load(source, options, s.reward_template))
+
+    return (
+        _on_main(load) if getattr(s, "score_on_main", False) and processes.count() > 1 else load()
+    )
+
+
+def _on_main(load: Callable[[], Reward]) -> Reward:
+    """A reward that only the first process holds. Every process must call it equally often."""
+    held: list[Reward] = []
+    processes.on_main(lambda: held.append(load()))
+
+    def score(prompts: list[str], replies: list[str]) -> Any:
+        batches = processes.gather((prompts, replies))
+        return processes.on_main(lambda: [held[0](*batch) for batch in batches])[processes.rank()]
+
+    return Reward(score, "reward model")
+
+
+def standardised(reward: Reward, rows: Sequence[Row]) -> Reward:
+    """The reward as a z-score: 0 is the mean of these written replies, and 1 their deviation."""
+    scores = reward([row["prompt"] for row in rows], [row["reply"] for row in rows], rows)
+    mean, spread = scores.mean(), scores.std().clamp(min=1e-6)
+    return reward.then(lambda raw: (raw - mean) / spread)
+
+
+def repaired(learnt: Reward, embedder: Embedder, weight: float) -> Reward:
+    """Warmth and relevance, each capped, so that more of one cannot make up for the other.
+
+    The cap on similarity lies near that of a good written reply. Past it, only echoing would pay.
+    """
+    warmth = learnt.then(lambda z: z.clamp(-2, 1.5))
+    return warmth + weight * relevance(embedder).then(lambda cosine: cosine.clamp(max=0.45))

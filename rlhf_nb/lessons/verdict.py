@@ -1,0 +1,182 @@
+"""Measuring a policy on prompts that it did not train on."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf_nb.lessons.common import headline
+from rlhf_nb.lessons.scoring import named_reward
+from rlhf_nb.maths import sequence_logprobs
+from rlhf_nb.models.language import LanguageModel
+from rlhf_nb.models.samples import Sample, Samples, Sampling
+from rlhf_nb.models.value import Guide
+from rlhf_nb.records import Row, write_jsonl
+from rlhf_nb.rewards import Reward
+from rlhf_nb.rewards.gold import gold_judge
+from rlhf_nb.runs import processes
+from rlhf_nb.runs.run import Run
+from rlhf_nb.runs.stage import progress_bar, seed_from
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[\w']+", text.lower())
+
+
+def copied_share(prompt: str, reply: str) -> float:
+    """The share of the reply's words that are also in the prompt."""
+    said, words = set(_words(prompt)), _words(reply)
+    return sum(word in said for word in words) / max(len(words), 1)
+
+
+@dataclass
+class Verdict:
+    """Replies, with a number for each under every measure."""
+
+    samples: Samples
+    scores: dict[str, Tensor]
+
+    def __getitem__(self, index: Tensor) -> "Verdict":
+        return Verdict(self.samples[index], {name: s[index] for name, s in self.scores.items()})
+
+    def summary(self) -> dict[str, float]:
+        """Each measure's mean, and the share of replies that are distinct, case and marks aside."""
+        distinct = {tuple(_words(reply)) for reply in self.samples.replies}
+        means = {name: scores.float().mean().item() for name, scores in self.scores.items()}
+        return means | {"distinct": len(distinct) / len(self.samples)}
+
+    def progress(self) -> dict[str, Any]:
+        """What a stage's periodic evaluation records: the first four samples, and the best."""
+        scores = self.scores["reward"]
+        names = ("min", "q1", "median", "q3", "max")
+        quantiles = zip(names, scores.quantile(torch.linspace(0, 1, 5)).tolist(), strict=True)
+        shown = [
+            {
+                "prompt": self.samples.prompts[i],
+                "reply": self.samples.replies[i],
+                "reward": scores[i].item(),
+            }
+            for i in (*range(min(4, len(scores))), int(scores.argmax()))
+        ]
+        spread = scores.std().item() if len(scores) > 1 else 0.0
+        return self.summary() | {
+            "reward_std": spread,
+            **{f"reward_{k}": v for k, v in quantiles},
+            "samples": shown,
+        }
+
+
+class Examiner:
+    """Samples and scores replies. Every policy gets the same random numbers, so gains are paired.
+
+    `measures` maps names to rewards, and `main` names the one that gives the headline.
+    """
+
+    def __init__(
+        self,
+        start: LanguageModel,
+        sampling: Sampling,
+        measures: Mapping[str, Reward],
+        *,
+        main: str = "reward",
+        samples: int = 1,
+        seed: int = 0,
+    ) -> None:
+        self.start, self.sampling, self.measures = start, sampling, dict(measures)
+        self.main, self.n, self.seed = main, samples, seed
+
+    @classmethod
+    def for_run(
+        cls, run: Run, start: LanguageModel, sampling: Sampling, reward: Reward
+    ) -> "Examiner":
+        """The verdict comes from `judge`; else from the gold judge, in the story; else from the reward."""
+        s, measures, main = run.settings, {"reward": reward}, "reward"
+        if not s.data and hasattr(s, "gold"):
+            gold = gold_judge(s.gold)
+            measures |= {"warmth": gold.warmth, "relevance": gold.relevance}
+            main = "reward" if s.reward else "warmth"
+        if s.judge:
+            measures["judge"], main = named_reward(run, s.judge), "judge"
+        return cls(
+            start, sampling, measures, main=main, samples=getattr(s, "eval_samples", 1), seed=s.seed
+        )
+
+    def __call__(
+        self, policy: LanguageModel, rows: Sequence[Row], guide: Guide | None = None
+    ) -> Verdict:
+        return self.score(*self.draw(policy, rows, self.n, guide))
+
+    def draw(
+        self,
+        policy: LanguageModel,
+        rows: Sequence[Row],
+        n: int,
+        guide: Guide | None = None,
+        purpose: str = "examining",
+    ) -> tuple[Samples, Tensor]:
+        """`n` replies to each row, and each one's log π - log π_start, whose mean is the KL."""
+        size = max(1, self.sampling.batch_size // n)
+
+        def work(starts: Sequence[int]) -> list[tuple[Sample, float]]:
+            found: list[tuple[Sample, float]] = []
+            for i in progress_bar(starts, purpose, leave=False):
+                seed = seed_from(self.seed, purpose, i)
+                samples = policy.sample(
+                    rows[i : i + size], self.sampling, n, seed=seed, guide=guide
+                )
+                kl = log_ratios(samples, policy, self.start, self.sampling.temperature)
+                found += zip(samples.without_trunk(), kl.tolist(), strict=True)
+            return found
+
+        drawn = processes.shared(work, range(0, len(rows), size))
+        return Samples([sample for sample, _ in drawn], policy.device), torch.tensor(
+            [kl for _, kl in drawn]
+        )
+
+    def score(self, samples: Samples, kl: Tensor) -> Verdict:
+        scores = {name: measure.of(samples).cpu() for name, measure in self.measures.items()}
+        copied = torch.tensor([copied_share(s.row["prompt"], s.reply) for s in samples])
+        lengths = samples.mask.sum(dim=1).float().cpu()
+        cut = (~samples.finished).float().cpu()
+        return Verdict(
+            samples, scores | {"kl": kl, "copied": copied, "tokens": lengths, "cut_off": cut}
+        )
+
+    def conclude(self, run: Run, before: Verdict, after: Verdict) -> dict[str, Any]:
+        """Write `heldout.jsonl`, and return the headline."""
+        pairs = zip(before.samples, after.samples, strict=True)
+        rows = [
+            {"prompt": old.row["prompt"], "before": old.reply, "after": new.reply}
+            for old, new in pairs
+        ]
+        run.write(lambda: write_jsonl(run.folder / "heldout.jsonl", rows))
+        names = {
+            "warmth": "gold warmth",
+            "reward": f"{self.measures['reward'].name} (the training reward: not independent)",
+        }
+        name = names.get(self.main, self.measures[self.main].name)
+        result = headline(
+            name, before.scores[self.main], after.scores[self.main], before.samples.prompts
+        )
+        return result | {"independent": self.main != "reward"}
+
+
+@torch.no_grad()
+def log_ratios(
+    samples: Samples, policy: LanguageModel, start: LanguageModel, temperature: float
+) -> Tensor:
+    """log π(reply) - log π_start(reply) for each sample. Greedy replies are compared at 1 degree."""
+    if samples[0].unguided_logprobs is not None:
+        ratios = samples.pad([s.logprobs for s in samples]) - samples.pad(
+            [s.unguided_logprobs for s in samples]
+        )
+    elif policy is start:
+        return torch.zeros(len(samples))
+    else:
+        ratios = policy.logprobs(samples, temperature or 1.0) - start.logprobs(
+            samples, temperature or 1.0
+        )
+    return sequence_logprobs(ratios, samples.mask).cpu()

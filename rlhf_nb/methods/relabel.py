@@ -1,0 +1,44 @@
+"""Relabelling: replacing the labels of preference pairs with a reward model's verdicts."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from rlhf_nb.maths import should_flip
+from rlhf_nb.methods import Formula
+from rlhf_nb.models.classifier import Classifier
+from rlhf_nb.records import Row
+
+
+def relabel(
+    model: Classifier,
+    batches: Iterable[list[Row]],
+    *,
+    margin: float = 0.0,
+    flip: Formula = should_flip,
+) -> Iterator[list[Row]]:
+    """Each batch again, in order, with the better-scored reply as `chosen`."""
+    for rows in batches:
+        encoded = [model.encode(row["prompt"], [row["chosen"], row["rejected"]]) for row in rows]
+        with torch.no_grad():
+            scores = model.score_ids([ids for pair, _ in encoded for ids in pair]).view(-1, 2).cpu()
+        flips = flip(scores[:, 0], scores[:, 1], margin=margin).tolist()
+        yield [
+            _verdict(row, pair, flipped, cut)
+            for row, pair, flipped, (_, cut) in zip(rows, scores, flips, encoded, strict=True)
+        ]
+
+
+def _verdict(row: Row, scores: torch.Tensor, flipped: bool, truncated: bool) -> Row:
+    """A pair with a score that is not a number keeps its label, and gets no scores."""
+    readable = bool(scores.isfinite().all())
+    sides = list(
+        zip(
+            (row["chosen"], row["rejected"]),
+            scores.tolist() if readable else [None] * 2,
+            strict=True,
+        )
+    )
+    (chosen, high), (rejected, low) = sides[::-1] if flipped and readable else sides
+    verdict = {"chosen": chosen, "rejected": rejected, "score_chosen": high, "score_rejected": low}
+    return row | verdict | {"flipped": flipped and readable, "truncated": truncated}

@@ -1,0 +1,107 @@
+"""Training a reward model on preference pairs, with TRL's `RewardTrainer`."""
+
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import PrinterCallback, TrainerCallback
+from trl import RewardConfig, RewardTrainer
+
+from rlhf_nb.errors import InputError
+from rlhf_nb.maths import bradley_terry_loss
+from rlhf_nb.methods import Formula
+from rlhf_nb.models.classifier import Classifier
+from rlhf_nb.records import Row
+from rlhf_nb.runs import processes
+from rlhf_nb.runs.stage import Stage
+
+
+def encode_pairs(model: Classifier, rows: Sequence[Row]) -> list[Row]:
+    """The ids of each pair. One whose sides read the same to the model teaches nothing: it is left out."""
+    encoded = (model.encode(row["prompt"], [row["chosen"], row["rejected"]])[0] for row in rows)
+    pairs = [{"chosen_ids": a, "rejected_ids": b} for a, b in encoded if a != b]
+    if not pairs:
+        raise InputError("No pair has two sides that differ within max_length.")
+    return pairs
+
+
+def train_reward_model(
+    model: Classifier,
+    pairs: Sequence[Row],
+    stage: Stage,
+    batch_size: int,
+    *,
+    loss: Formula = bradley_terry_loss,
+) -> Stage:
+    """TRL runs the loop. The stage gives it the batches, and keeps the history and checkpoints."""
+    optimiser, parts = stage.optimiser, []
+    # TRL deals micro-batches out to the processes in turn, so it needs all of their rows.
+    rows = [
+        row
+        for batch in stage.batches(pairs, batch_size)
+        for part in processes.gather(batch)
+        for row in part
+    ]
+    micro = max(
+        n for n in range(1, (optimiser.micro_batch_size or batch_size) + 1) if batch_size % n == 0
+    )
+
+    class Trainer(RewardTrainer):
+        def compute_loss(self, net: Any, inputs: Any, *_: Any, **__: Any) -> Any:
+            with model.autocast():
+                logits = net(**inputs, use_cache=False).logits
+            chosen, rejected = logits[:, 0].float().chunk(2)
+            value = loss(chosen, rejected)
+            parts.append((value.item(), (chosen > rejected).float().mean().item()))
+            return value
+
+    class Record(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            optimiser.set_learning_rate()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            mean_loss, accuracy = torch.tensor(parts).mean(dim=0).tolist()
+            stats = {
+                "loss": mean_loss,
+                "accuracy": accuracy,
+                "learning_rate": optimiser.learning_rate,
+            }
+            parts.clear()
+            optimiser.updates += 1
+            record(stats)
+
+    with stage.recording() as record, tempfile.TemporaryDirectory() as scratch:
+        if rows:
+            config = RewardConfig(
+                scratch,
+                max_steps=stage.steps - stage.step,
+                per_device_train_batch_size=micro,
+                gradient_accumulation_steps=batch_size // micro,
+                train_sampling_strategy="sequential",
+                max_grad_norm=optimiser.max_grad_norm or 0.0,
+                max_length=None,
+                use_cpu=model.device.type == "cpu",
+                bf16=False,
+                fp16=model.dtype == torch.float16 and model.device.type == "cuda",
+                activation_checkpointing=model.backbone.is_activation_checkpointing,
+                ddp_find_unused_parameters=False,
+                save_strategy="no",
+                logging_strategy="no",
+                report_to="none",
+                disable_tqdm=True,
+            )
+            unchanging = torch.optim.lr_scheduler.LambdaLR(optimiser.adam, lambda _: 1.0)
+            trainer = Trainer(
+                model.model,
+                config,
+                train_dataset=Dataset.from_list(rows),
+                processing_class=model.codec.tokenizer,
+                optimizers=(optimiser.adam, unchanging),
+                callbacks=[Record()],
+            )
+            trainer.remove_callback(PrinterCallback)
+            trainer.train()
+    model.eval()
+    return stage

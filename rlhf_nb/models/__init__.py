@@ -1,0 +1,1 @@
+"""Language, value and reward models: loading, adapters, sampling and log-probabilities."""

@@ -1,0 +1,148 @@
+"""Feeding a model one token at a time, without computing its prefix again."""
+
+import copy
+import inspect
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import DynamicCache
+
+from rlhf_nb.models.layout import additive
+from rlhf_nb.models.network import Network, inputs_of
+
+
+def _pad_left(tensors: Sequence[Tensor]) -> Tensor:
+    return pad_sequence(list(tensors), batch_first=True, padding_side="left")
+
+
+class Decoder:
+    """A batch of growing sequences. `hidden` is the state after each one's latest token.
+
+    With `keep_trunk`, `trunk[i]` collects what enters the first trainable block for sequence i.
+    """
+
+    def __init__(
+        self, net: Network, prompts: Sequence[list[int]], keep_trunk: bool = False
+    ) -> None:
+        self.net = net
+        self.tap = net.blocks[net.frozen_blocks] if keep_trunk and net.frozen_blocks else None
+        self.takes_positions = "position_ids" in inspect.signature(net.backbone.forward).parameters
+        self.cache = DynamicCache(config=net.model.config)
+        self.mask = _pad_left([torch.ones(len(ids), dtype=torch.long) for ids in prompts]).to(
+            net.device
+        )
+        self.alive = list(range(len(prompts)))
+        self.trunk: dict[int, list[Tensor]] = {}
+        self.hidden = self._start_packed(prompts) if net.packs else self._start_padded(prompts)
+
+    def keep(self, rows: Int[Tensor, " kept"]) -> None:
+        """Go on with these rows only."""
+        self.cache.batch_select_indices(rows)
+        self.mask, self.hidden = self.mask[rows], self.hidden[rows]
+        self.alive = [self.alive[row] for row in rows.tolist()]
+
+    def feed(self, tokens: Int[Tensor, " batch"]) -> None:
+        self.mask = torch.cat([self.mask, torch.ones_like(self.mask[:, :1])], dim=1)
+        with inputs_of(self.tap) as seen:
+            self.hidden = self._run(tokens[:, None], self.mask, self.cache)[:, -1]
+        if seen:
+            for index, state in zip(self.alive, seen[0], strict=True):
+                self.trunk[index].append(state)
+
+    def peek(self, candidates: Int[Tensor, "batch k"]) -> Float[Tensor, "batch k hidden"]:
+        """The state that each candidate would lead to. The sequences stay as they are."""
+        batch, k = candidates.shape
+        if not self.net.packs:  # a batch row for each candidate
+            cache = copy.deepcopy(self.cache)
+            cache.batch_repeat_interleave(k)
+            mask = torch.cat([self.mask, torch.ones_like(self.mask[:, :1])], dim=1)
+            hidden = self._run(candidates.reshape(-1, 1), mask.repeat_interleave(k, dim=0), cache)
+            return hidden.view(batch, k, -1)
+        # All k in one row, at one position: each sees the prefix and itself, but not the others.
+        itself = torch.eye(k, dtype=torch.bool, device=candidates.device).expand(batch, k, k)
+        allowed = torch.cat([self.mask.bool()[:, None].expand(-1, k, -1), itself], dim=-1)
+        hidden = self.net.forward_backbone(
+            input_ids=candidates,
+            attention_mask=additive(allowed[:, None], self.net.dtype),
+            position_ids=self.mask.sum(dim=1, keepdim=True).expand(-1, k),
+            cache=self.cache,
+        )
+        self.cache.crop(-k)
+        return hidden
+
+    def _run(self, ids: Tensor, mask: Tensor, cache: DynamicCache) -> Tensor:
+        positions = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        extra = {"position_ids": positions} if self.takes_positions else {}
+        return self.net.forward_backbone(input_ids=ids, attention_mask=mask, cache=cache, **extra)
+
+    def _start_padded(self, prompts: Sequence[list[int]]) -> Tensor:
+        """Run each distinct prompt once, padded on the left, then copy its cache."""
+        distinct = list(dict.fromkeys(map(tuple, prompts)))
+        ids = _pad_left([torch.tensor(prompt) for prompt in distinct])
+        mask = _pad_left([torch.ones(len(prompt), dtype=torch.long) for prompt in distinct])
+        with inputs_of(self.tap) as seen:
+            hidden = self._run(ids, mask, self.cache)
+        rows = [distinct.index(tuple(prompt)) for prompt in prompts]
+        self.cache.batch_select_indices(torch.tensor(rows, device=self.net.device))
+        if seen:
+            self.trunk = {i: [seen[0][row, -len(prompts[i]) :]] for i, row in enumerate(rows)}
+        return hidden[rows, -1]
+
+    def _start_packed(self, prompts: Sequence[list[int]]) -> Tensor:
+        """Run the prompts packed, then gather each one's keys and values into a batch row."""
+        caches, outputs, paths, offset = [], [], {}, 0
+        with inputs_of(self.tap) as seen:
+            for one in self.net.passes(prompts):
+                caches.append(DynamicCache(config=self.net.model.config))
+                outputs.append(self.net.forward_backbone(**one.inputs, cache=caches[-1])[0])
+                paths |= {i: torch.tensor(path) + offset for i, path in one.paths.items()}
+                offset += len(outputs[-1])
+        where = _pad_left([paths[i] for i in range(len(prompts))])
+        for depth, layers in enumerate(zip(*(cache.layers for cache in caches), strict=True)):
+            keys = torch.cat([layer.keys[0] for layer in layers], dim=1)
+            values = torch.cat([layer.values[0] for layer in layers], dim=1)
+            self.cache.update(
+                keys[:, where].transpose(0, 1), values[:, where].transpose(0, 1), depth
+            )
+        if seen:
+            states = torch.cat(seen, dim=1)[0]
+            self.trunk = {i: [states[path]] for i, path in paths.items()}
+        return torch.cat(outputs)[where[:, -1]]
+
+
+class Seq2SeqDecoder:
+    """The same steps for an encoder-decoder, by the plain route: nothing is cached."""
+
+    def __init__(self, net: Network, prompts: Sequence[list[int]]) -> None:
+        self.net, self.prompts = net, list(prompts)
+        self.replies: list[list[int]] = [[] for _ in prompts]
+        self.trunk: dict[int, list[Tensor]] = {}
+
+    @property
+    def hidden(self) -> Tensor:
+        return self.net.read_seq2seq(self.prompts, self.replies)[:, -1]
+
+    def keep(self, rows: Tensor) -> None:
+        self.prompts = [self.prompts[row] for row in rows.tolist()]
+        self.replies = [self.replies[row] for row in rows.tolist()]
+
+    def feed(self, tokens: Tensor) -> None:
+        self.replies = [[*r, t] for r, t in zip(self.replies, tokens.tolist(), strict=True)]
+
+    def peek(self, candidates: Tensor) -> Tensor:
+        batch, k = candidates.shape
+        options = zip(self.replies, candidates.tolist(), strict=True)
+        replies = [[*reply, token] for reply, tokens in options for token in tokens]
+        prompts = [prompt for prompt in self.prompts for _ in range(k)]
+        return self.net.read_seq2seq(prompts, replies)[:, -1].view(batch, k, -1)
+
+
+def start_decoding(
+    net: Network, prompts: Sequence[list[int]], keep_trunk: bool = False
+) -> Decoder | Seq2SeqDecoder:
+    if net.model.config.is_encoder_decoder:
+        return Seq2SeqDecoder(net, prompts)
+    return Decoder(net, prompts, keep_trunk)

@@ -1,0 +1,123 @@
+"""Turning a model's name into a folder: local, cached, built here or downloaded."""
+
+import json
+import threading
+from pathlib import Path
+
+import huggingface_hub as hub
+import psutil
+import torch
+
+from rlhf_nb.errors import InputError
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py"]
+_OTHER_RUNTIMES = ["onnx/*", "openvino/*", "original/*", "runs/*"]
+_PATIENCE = 30  # seconds for the Hub's first answer
+
+
+def is_cached(name: str) -> bool:
+    """Whether `fetch` would succeed without a network."""
+    return name.startswith("tiny:") or Path(name).is_dir() or _cached(name) is not None
+
+
+def fetch(name: str, *, bits: int | None = None) -> Path:
+    """The folder of a model, given a folder, a Hub id or `tiny:<architecture>`.
+
+    With `bits` per weight, a model that would not fit in memory is refused before its download.
+    """
+    if name.startswith("tiny:"):
+        from rlhf_nb.models.tiny import tiny_model
+
+        return tiny_model(name.removeprefix("tiny:"))
+    if Path(name).is_dir():
+        return Path(name)
+    if folder := _cached(name):
+        return folder
+    info = _ask_the_hub(name)
+    if bits:
+        _check_memory(name, info, bits)
+    safe = any(file.rfilename.endswith(".safetensors") for file in info.siblings or [])
+    wanted = [*_SMALL_FILES, "*.safetensors" if safe else "*.bin"]
+    print(f"Downloading {name}. This happens once.")
+    try:
+        return Path(
+            hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns=_OTHER_RUNTIMES)
+        )
+    except Exception as error:
+        raise _unreachable(name, error) from error
+
+
+def _cached(name: str) -> Path | None:
+    """The cached snapshot, unless an interrupted download left it without weights or tokenizer."""
+    try:
+        config = hub.try_to_load_from_cache(name, "config.json")
+    except ValueError:  # not a well-formed id
+        return None
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    files = {path.name for path in folder.iterdir()}
+    weights = files & {"model.safetensors", "pytorch_model.bin"}
+    for index in folder.glob("*.index.json"):
+        shards = set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values())
+        weights |= shards if shards <= files else set()
+    vocabulary = files & {
+        "tokenizer.json",
+        "tokenizer.model",
+        "spm.model",
+        "vocab.json",
+        "vocab.txt",
+    }
+    return folder if weights and vocabulary else None
+
+
+def _ask_the_hub(name: str) -> hub.ModelInfo:
+    """Ask in a thread of its own, since a firewall may never answer and the client retries."""
+    answers: list[hub.ModelInfo | Exception] = []
+
+    def ask() -> None:
+        try:
+            answers.append(hub.model_info(name, files_metadata=True, timeout=_PATIENCE))
+        except Exception as error:
+            answers.append(error)
+
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(_PATIENCE)
+    answer = answers[0] if answers else TimeoutError(f"no answer in {_PATIENCE} seconds")
+    if isinstance(answer, Exception):
+        raise _unreachable(name, answer) from answer
+    return answer
+
+
+def _unreachable(name: str, error: Exception) -> InputError:
+    cause = (str(error).strip().splitlines() or [""])[0]
+    return InputError(
+        f"The model {name!r} is not a folder, is not cached, and could not be fetched from the "
+        f"Hugging Face Hub ({type(error).__name__}: {cause}). Check the name and your connection; "
+        "a gated model needs `hf auth login`. To work offline, run `rlhf-nb doctor --download` "
+        "while connected, or use the tiny profile, which downloads nothing."
+    )
+
+
+def _check_memory(name: str, info: hub.ModelInfo, bits: int) -> None:
+    if info.safetensors:
+        parameters = info.safetensors.total
+    else:  # no count is published: take the larger set of weight files, at 16 bits a weight
+        files = info.siblings or []
+        sizes = [
+            sum(f.size or 0 for f in files if f.rfilename.endswith(end))
+            for end in (".bin", ".safetensors")
+        ]
+        parameters = max(sizes) // 2
+    needed = 1.2 * parameters * bits / 8  # a fifth more, for activations
+    gpus = range(torch.cuda.device_count())
+    held = sum(torch.cuda.get_device_properties(i).total_memory for i in gpus)
+    held = held or psutil.virtual_memory().total
+    if needed > held:
+        raise InputError(
+            f"{name} has about {parameters / 1e9:.1f} billion weights and needs at least "
+            f"{needed / 2**30:.0f} GB at {bits} bits each; this machine has {held / 2**30:.0f} GB. "
+            "Nothing was downloaded. Set quantise to nf4, choose a smaller model, or use the "
+            "laptop profile."
+        )

@@ -1,0 +1,130 @@
+"""A language model that samples replies and gives their log-probabilities."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from rlhf_nb.errors import InputError
+from rlhf_nb.maths import masked_logprobs
+from rlhf_nb.models.adapters import add_lora, share_weights
+from rlhf_nb.models.loading import Loading, load_transformer, save_transformer
+from rlhf_nb.models.network import Network
+from rlhf_nb.models.sampler import Watcher, sample_batch
+from rlhf_nb.models.samples import Sample, Samples, Sampling, as_rows
+from rlhf_nb.records import Row
+
+if TYPE_CHECKING:
+    from rlhf_nb.models.value import Guide
+
+
+class LanguageModel(Network):
+    """Loaded frozen. `with_lora` and `with_top_blocks` give copies that train."""
+
+    @classmethod
+    def load(cls, name: str | Path, loading: Loading | None = None) -> Self:
+        """From a Hub id, a model's or an adapter's folder, or `tiny:<architecture>`."""
+        return cls(*load_transformer(str(name), loading or Loading()))
+
+    def save(self, folder: Path) -> None:
+        """Write the adapter, or else all weights, with the tokenizer and template."""
+        save_transformer(self.model, self.codec, self.source, folder)
+
+    def with_lora(
+        self, rank: int, alpha: float, targets: Sequence[str] = ("all-linear",), seed: int = 0
+    ) -> Self:
+        model = add_lora(self.transformer, rank, alpha, targets, seed)
+        return type(self)(model, self.codec, self.dtype, self.source)
+
+    def with_top_blocks(self, count: int) -> Self:
+        """A copy whose last `count` blocks and final norm train, on this model's frozen trunk."""
+        blocks = self.blocks
+        if count > len(blocks):
+            raise InputError(f"top_blocks is {count}, but {self.source} has {len(blocks)} blocks.")
+        norms = [m for m in self.backbone.children() if "norm" in type(m).__name__.lower()]
+        model = share_weights(self.model, own=[*blocks[-count:], *norms[-1:]])
+        policy = type(self)(model, self.codec, self.dtype, self.source)
+        policy.trunk_owner, policy.frozen_blocks = self.trunk_owner, len(blocks) - count
+        return policy
+
+    @property
+    def end_ids(self) -> set[int]:
+        more = self.transformer.generation_config.eos_token_id
+        return {self.codec.tokenizer.eos_token_id, *(more if isinstance(more, list) else [more])}
+
+    def encode(self, rows: Sequence[Row], column: str = "reply") -> Samples:
+        """Written replies as samples, each ended by EOS.
+
+        An overlong row loses the start of its prompt, down to half of `max_length`, and then the
+        end of its reply.
+        """
+        codec, samples = self.codec, []
+        for row in rows:
+            reply = [*codec.encode_reply(row["prompt"], row[column]), codec.tokenizer.eos_token_id]
+            prompt = codec.encode_prompt(row["prompt"], min(len(reply), codec.max_length // 2))
+            room = codec.max_length - len(prompt)
+            samples.append(Sample(row, row[column], prompt, reply[:room], len(reply) <= room))
+        return Samples(samples, self.device)
+
+    def sample(
+        self,
+        prompts: Sequence[str | Row],
+        sampling: Sampling,
+        n: int = 1,
+        *,
+        seed: int | None = None,
+        guide: "Guide | None" = None,
+        watch: Watcher | None = None,
+    ) -> Samples:
+        """`n` replies to each prompt, side by side. Without a seed, torch's generator is used."""
+        if guide:
+            guide.check(self)
+        distinct = as_rows(prompts)
+        encoded = [self.codec.encode_prompt(r["prompt"], sampling.max_new_tokens) for r in distinct]
+        rows = [row for row in distinct for _ in range(n)]
+        ids = [prompt for prompt in encoded for _ in range(n)]
+        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        uniforms = torch.rand(len(rows), sampling.max_new_tokens, generator=generator).to(
+            self.device
+        )
+        samples = []
+        for start in range(0, len(rows), sampling.batch_size):
+            part = slice(start, start + sampling.batch_size)
+            samples += sample_batch(
+                self, rows[part], ids[part], uniforms[part], sampling, guide, watch
+            )
+        return Samples(samples, self.device)
+
+    def logits(self, hidden: Float[Tensor, "token hidden"]) -> Float[Tensor, "token vocab"]:
+        head = self.transformer.get_output_embeddings()
+        with self.autocast():
+            if self.splits or self.model.config.is_encoder_decoder:
+                return head(hidden).float().to(self.device)
+            # Some architectures cap or scale their logits. So run the whole model on one token,
+            # and slip the real states in at its head.
+            with head.register_forward_pre_hook(lambda *_: hidden[None]):
+                token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
+                return self.transformer(input_ids=token, use_cache=False).logits[0].float()
+
+    def logprobs(
+        self,
+        samples: Samples,
+        temperature: float = 1.0,
+        *,
+        hidden: Tensor | None = None,
+        pick: Callable[..., Tensor] = masked_logprobs,
+    ) -> Float[Tensor, "batch time"]:
+        """log π of each reply token, and 0 on padding. Only real reply tokens get logits."""
+        mask = samples.mask
+        states = (self.hidden(samples) if hidden is None else hidden).to(self.device)[mask]
+        tokens, picked = samples.tokens[mask][None], []
+        # A few tokens at a time: logits for a whole batch would outweigh a small model.
+        for start in range(0, len(states), self.pass_tokens):
+            part = slice(start, start + self.pass_tokens)
+            logits = self.logits(states[part])[None]
+            logits = logits if temperature == 1 else logits / temperature
+            picked.append(pick(logits, tokens[:, part], torch.ones_like(tokens[:, part]).bool())[0])
+        return torch.zeros(mask.shape, device=self.device).masked_scatter(mask, torch.cat(picked))

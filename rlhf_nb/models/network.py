@@ -1,0 +1,159 @@
+"""A transformer with its tokenizer, and the one routine that reads its hidden states."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from rlhf_nb.models.layout import Pass, packed, padded
+from rlhf_nb.models.samples import Samples, TrunkStates
+from rlhf_nb.models.text import Codec
+
+# Architectures on which each fast path is tested against the plain one. Others take the plain one.
+_PACKS = {"llama", "gpt_neox"}
+_SPLITS = {"llama", "gpt_neox", "bloom"}
+
+
+class Network(nn.Module):
+    """What language, value and reward models have in common.
+
+    The model stays in evaluation mode even while it trains: with dropout on, the policy that is
+    scored would not be the policy that was sampled.
+    """
+
+    def __init__(self, model: Any, codec: Codec, dtype: torch.dtype, source: str) -> None:
+        super().__init__()
+        self.model, self.codec, self.dtype, self.source = model.eval(), codec, dtype, source
+        kind, attention = model.config.model_type, model.config._attn_implementation
+        self.packs = kind in _PACKS and attention in ("sdpa", "eager")
+        self.splits = kind in _SPLITS
+        # Attention over a packed row costs its length squared, which a CPU soon feels.
+        self.pass_tokens = 384 if self.device.type == "cpu" else 2048
+        self.trunk_owner = object()  # shared by the models whose lower blocks are the same
+        self.frozen_blocks: int | None = None  # set where only the blocks above these train
+
+    @property
+    def transformer(self) -> Any:
+        """The transformers model, inside any PEFT wrapper."""
+        return self.model.get_base_model() if hasattr(self.model, "peft_config") else self.model
+
+    @property
+    def backbone(self) -> Any:
+        """The model without its output head."""
+        return self.transformer.base_model
+
+    @property
+    def blocks(self) -> nn.ModuleList:
+        lists = (m for m in self.backbone.modules() if isinstance(m, nn.ModuleList))
+        return max(lists, key=len)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.transformer.get_input_embeddings().weight.device)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def forward_backbone(
+        self, backbone: Any = None, **inputs: Any
+    ) -> Float[Tensor, "batch token hidden"]:
+        backbone = backbone or self.backbone
+        if backbone.is_activation_checkpointing:  # which acts only on blocks marked as training
+            for block in self.blocks:
+                block.training = torch.is_grad_enabled()
+        inputs = {k: v.to(self.device) if isinstance(v, Tensor) else v for k, v in inputs.items()}
+        with self.autocast():
+            return backbone(**inputs, use_cache="cache" in inputs).last_hidden_state
+
+    def passes(self, sequences: Sequence[list[int]]) -> Iterator[Pass]:
+        if self.packs:
+            return packed(sequences, self.pass_tokens, self.dtype)
+        return padded(sequences, 2 * self.pass_tokens)
+
+    def read(
+        self,
+        sequences: Sequence[list[int]],
+        last: Sequence[int],
+        trunks: Sequence[TrunkStates] = (),
+    ) -> Float[Tensor, "batch time hidden"]:
+        """The final hidden states of the `last[i]` tokens of each sequence, padded on the right.
+
+        Given the `trunks` kept from sampling, only the blocks above them are run.
+        """
+        top = self._above(trunks[0].depth) if trunks else None
+        found: dict[int, Tensor] = {}
+        for one in self.passes(sequences):
+            inputs = dict(one.inputs)
+            if trunks:
+                shape = inputs.pop("input_ids").shape
+                states = trunks[0].states.new_zeros(shape.numel(), trunks[0].states.shape[-1])
+                for index, path in one.paths.items():
+                    states[path] = trunks[index].states[: len(path)]
+                inputs["inputs_embeds"] = states.view(*shape, -1)
+            hidden = self.forward_backbone(top, **inputs).flatten(0, 1)
+            wanted = [path[-last[index] :] for index, path in one.paths.items()]
+            picked = hidden.index_select(0, torch.tensor(sum(wanted, []), device=hidden.device))
+            found.update(zip(one.paths, picked.split([len(w) for w in wanted]), strict=True))
+        return pad_sequence([found[i] for i in range(len(sequences))], batch_first=True)
+
+    def hidden(
+        self, samples: Samples, *, after_last: bool = False
+    ) -> Float[Tensor, "batch time hidden"]:
+        """The state before each reply token and, with `after_last`, the one after the final token."""
+        replies = [s.reply_ids if after_last else s.reply_ids[:-1] for s in samples]
+        if self.model.config.is_encoder_decoder:
+            return self.read_seq2seq([s.prompt_ids for s in samples], replies)
+        trunks = [s.trunk for s in samples if s.trunk and self._shares(s.trunk)]
+        return self.read(
+            [s.prompt_ids + reply for s, reply in zip(samples, replies, strict=True)],
+            [len(reply) + 1 for reply in replies],
+            trunks if len(trunks) == len(samples) and not after_last else (),
+        )
+
+    def read_seq2seq(
+        self, prompts: Sequence[list[int]], replies: Sequence[list[int]]
+    ) -> Float[Tensor, "batch time hidden"]:
+        """What an encoder-decoder feeds its output head, before each reply token and after all."""
+        config, pad = self.model.config, Samples([], self.device).pad
+        prompts = [[*ids, self.codec.tokenizer.eos_token_id] for ids in prompts]
+        with inputs_of(self.transformer.get_output_embeddings()) as seen, self.autocast():
+            self.transformer(
+                input_ids=pad(prompts, torch.long),
+                attention_mask=pad([[1] * len(ids) for ids in prompts], torch.long),
+                decoder_input_ids=pad(
+                    [[config.decoder_start_token_id, *r] for r in replies], torch.long
+                ),
+                use_cache=False,
+            )
+        return seen[0]
+
+    def _shares(self, trunk: TrunkStates) -> bool:
+        frozen = self.frozen_blocks
+        return trunk.owner is self.trunk_owner and (frozen is None or trunk.depth <= frozen)
+
+    def _above(self, depth: int) -> Any:
+        """The backbone without its first `depth` blocks, sharing all weights with it."""
+        top = copy.copy(self.backbone)
+        top._modules = dict(top._modules)
+        name = next(name for name, module in top._modules.items() if module is self.blocks)
+        top._modules[name] = self.blocks[depth:]
+        if "word_embeddings_layernorm" in top._modules:  # BLOOM's, which belongs to the trunk
+            top._modules["word_embeddings_layernorm"] = nn.Identity()
+        return top
+
+
+@contextmanager
+def inputs_of(module: nn.Module | None) -> Iterator[list[Tensor]]:
+    """Collect the first argument of each call to `module`."""
+    seen: list[Tensor] = []
+    hook = module and module.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    try:
+        yield seen
+    finally:
+        if hook:
+            hook.remove()

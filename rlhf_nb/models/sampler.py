@@ -1,0 +1,89 @@
+"""The one sampler, behind rollouts, evaluation, guided decoding and the playground."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from rlhf_nb.maths import draw, next_token_logprobs
+from rlhf_nb.models.decoder import start_decoding
+from rlhf_nb.models.samples import Sample, Sampling, TrunkStates
+from rlhf_nb.records import Row
+
+if TYPE_CHECKING:
+    from rlhf_nb.models.language import LanguageModel
+    from rlhf_nb.models.value import Guide
+
+# Called after each token with the batch's replies so far. Returning True stops generation.
+Watcher = Callable[[list[str]], bool | None]
+
+
+@torch.no_grad()
+def sample_batch(
+    model: "LanguageModel",
+    rows: Sequence[Row],
+    prompts: Sequence[list[int]],
+    uniforms: Float[Tensor, "batch time"],
+    sampling: Sampling,
+    guide: "Guide | None",
+    watch: Watcher | None,
+) -> list[Sample]:
+    """Draw one reply per row. A finished row leaves the batch, so it costs nothing more."""
+    decoder = start_decoding(model, prompts, keep_trunk=model.splits)
+    advisers = [start_decoding(net, prompts) for net in guide.models] if guide else []
+    ids: list[list[int]] = [[] for _ in rows]
+    logprobs, unguided = torch.zeros_like(uniforms), torch.zeros_like(uniforms)
+    finished = [False] * len(rows)
+    alive, end_ids = list(range(len(rows))), model.end_ids
+
+    def shape(logits: Tensor) -> Tensor:
+        return next_token_logprobs(
+            logits, temperature=sampling.temperature, top_k=sampling.top_k, top_p=sampling.top_p
+        )
+
+    def text(index: int) -> str:
+        reply = model.codec.decode(ids[index])
+        for stop in sampling.stop:
+            reply = reply.partition(stop)[0]
+        return reply.strip()
+
+    for t in range(sampling.max_new_tokens):
+        logits = model.logits(decoder.hidden)
+        options = shape(guide.steer(logits, advisers) if guide else logits)
+        tokens = draw(options, uniforms[alive, t])
+        logprobs[alive, t] = options.gather(1, tokens[:, None])[:, 0]
+        if guide:
+            unguided[alive, t] = shape(logits).gather(1, tokens[:, None])[:, 0]
+        for index, token in zip(alive, tokens.tolist(), strict=True):
+            ids[index].append(token)
+            so_far = model.codec.tokenizer.decode(ids[index][-32:]) if sampling.stop else ""
+            finished[index] = token in end_ids or any(stop in so_far for stop in sampling.stop)
+        going = [row for row, index in enumerate(alive) if not finished[index]]
+        stopped = watch and watch([text(index) for index in range(len(rows))])
+        if stopped or not going or t + 1 == sampling.max_new_tokens:
+            break
+        for each in (decoder, *advisers):
+            if len(going) < len(alive):
+                each.keep(torch.tensor(going, device=tokens.device))
+            each.feed(tokens[going])
+        alive = [alive[row] for row in going]
+
+    depth = model.frozen_blocks or 0
+    trunks = {
+        i: TrunkStates(model.trunk_owner, depth, torch.cat(s)) for i, s in decoder.trunk.items()
+    }
+    return [
+        Sample(
+            row=row,
+            reply=text(i),
+            prompt_ids=prompts[i],
+            reply_ids=ids[i],
+            finished=finished[i],
+            logprobs=logprobs[i, : len(ids[i])].tolist(),
+            unguided_logprobs=unguided[i, : len(ids[i])].tolist() if guide else None,
+            trunk=trunks.get(i),
+        )
+        for i, row in enumerate(rows)
+    ]

@@ -1,0 +1,18 @@
+"""Rewards. Each is called as `reward(prompts, replies)` and gives one score per reply."""
+
+from rlhf_nb.rewards.base import Reward, load_function
+from rlhf_nb.rewards.classifier import classifier_reward
+from rlhf_nb.rewards.rubric import Rubric, RubricReward, yes_no_probabilities
+from rlhf_nb.rewards.similarity import Embedder, instruction_similarity, relevance
+
+__all__ = [
+    "Embedder",
+    "Reward",
+    "Rubric",
+    "RubricReward",
+    "classifier_reward",
+    "instruction_similarity",
+    "load_function",
+    "relevance",
+    "yes_no_probabilities",
+]

@@ -1,0 +1,1 @@
+"""Settings, run folders, checkpoints, processes, and executing notebooks."""

@@ -1,0 +1,147 @@
+"""One optimiser update, however it is split over micro-batches and processes."""
+
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlhf_nb.errors import InputError
+from rlhf_nb.runs import processes
+
+
+class Optimiser:
+    """AdamW over the model's trainable weights. Arguments are the settings of the same names."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        learning_rate: float,
+        *,
+        final_learning_rate: float | None = None,
+        schedule_steps: int = 10_000,
+        optimiser: str = "adamw",
+        adam_betas: tuple[float, float] = (0.9, 0.999),
+        adam_eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        max_grad_norm: float | None = None,
+        micro_batch_size: int | None = None,
+    ) -> None:
+        self.model, self.updates = model, 0
+        self.weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.max_grad_norm, self.micro_batch_size = max_grad_norm, micro_batch_size
+        floor = learning_rate if final_learning_rate is None else final_learning_rate
+        self._schedule = learning_rate, floor, schedule_steps
+        options = {
+            "lr": learning_rate,
+            "betas": adam_betas,
+            "eps": adam_eps,
+            "weight_decay": weight_decay,
+        }
+        self.adam = _adam(optimiser, list(self.weights.values()), options)
+        # float16 gradients underflow unless the loss is scaled up first.
+        half = any(p.dtype == torch.float16 for p in model.parameters())
+        self.scaler = torch.amp.GradScaler(
+            next(iter(self.weights.values())).device.type, enabled=half
+        )
+        self._deepspeed: Any = None
+        if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+            self._use_deepspeed()
+
+    @classmethod
+    def from_settings(cls, model: nn.Module, settings: Any) -> "Optimiser":
+        names = (cls.__init__.__kwdefaults__ or {}).keys() & type(settings).model_fields.keys()
+        return cls(model, settings.learning_rate, **{n: getattr(settings, n) for n in names})
+
+    def __str__(self) -> str:
+        return f"{sum(p.numel() for p in self.weights.values()):,} trainable weights"
+
+    @property
+    def learning_rate(self) -> float:
+        first, last, steps = self._schedule
+        return last + (first - last) * (1 + math.cos(math.pi * min(self.updates / steps, 1))) / 2
+
+    def set_learning_rate(self) -> None:
+        for group in self.adam.param_groups:
+            group["lr"] = self.learning_rate
+
+    def micro_batches(self, sizes: Tensor) -> Iterator[tuple[Tensor, float]]:
+        """Split a batch: the rows of each part, and its share of the whole batch's mean loss.
+
+        `sizes` is what each row weighs in that mean: its tokens, or 1 for a pair.
+        """
+        total = sum(processes.gather(sizes.sum().item()))
+        for rows in torch.arange(len(sizes)).split(self.micro_batch_size or max(len(sizes), 1)):
+            if len(rows):
+                yield rows, sizes[rows].sum().item() / total
+
+    def backward(self, loss: Tensor) -> float:
+        """Add to the gradient, and return the loss as a number."""
+        if not loss.isfinite():
+            raise InputError(
+                f"The loss became {loss.item()}. Lower learning_rate, or set precision to float32. "
+                "The last checkpoint is unharmed."
+            )
+        if self._deepspeed:
+            self._deepspeed.backward(loss * processes.count())  # it averages, where we add
+        else:
+            self.scaler.scale(loss).backward()
+        return loss.item()
+
+    def step(self) -> None:
+        """Apply the gradient, summed over processes. If there is none anywhere, do nothing."""
+        weights = list(self.weights.values())
+        self.set_learning_rate()
+        self.updates += 1
+        if self._deepspeed:
+            self._deepspeed.step()
+            return
+        if not any(processes.gather(any(p.grad is not None for p in weights))):
+            return
+        if processes.count() > 1:
+            for p in weights:
+                p.grad = torch.zeros_like(p) if p.grad is None else p.grad.contiguous()
+                torch.distributed.all_reduce(p.grad)
+        self.scaler.scale(torch.ones(()))  # readies the scaler in a process that had no rows
+        self.scaler.unscale_(self.adam)
+        if self.max_grad_norm:
+            nn.utils.clip_grad_norm_(weights, self.max_grad_norm)
+        self.scaler.step(self.adam)
+        self.scaler.update()
+        self.adam.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "adam": self.adam.state_dict(),
+            "scaler": self.scaler.state_dict(),
+            "updates": self.updates,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.adam.load_state_dict(state["adam"])
+        self.scaler.load_state_dict(state["scaler"])
+        self.updates = state["updates"]
+
+    def _use_deepspeed(self) -> None:
+        """Hand the update to DeepSpeed, as Accelerate's environment configures it. Untested."""
+        from accelerate import Accelerator
+
+        accelerator = Accelerator()
+        config = accelerator.state.deepspeed_plugin.deepspeed_config
+        config["train_micro_batch_size_per_gpu"] = self.micro_batch_size or 1
+        config["gradient_clipping"] = self.max_grad_norm or 0.0
+        self._deepspeed, _ = accelerator.prepare(self.model, self.adam)
+
+
+def _adam(name: str, weights: list[nn.Parameter], options: dict[str, Any]) -> torch.optim.Optimizer:
+    if name == "adamw":
+        return torch.optim.AdamW(weights, fused=True, **options)
+    try:
+        from bitsandbytes.optim import AdamW8bit, PagedAdamW8bit
+    except Exception as error:  # its native library fails in many ways
+        raise InputError(
+            f"optimiser={name} needs bitsandbytes ({error}). Set it to adamw."
+        ) from error
+    return (AdamW8bit if name == "adamw_8bit" else PagedAdamW8bit)(weights, **options)

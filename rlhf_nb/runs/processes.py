@@ -1,0 +1,60 @@
+"""Working together when a lesson runs on several processes. With one, each function is trivial."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def count() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def connect() -> None:
+    """Join the other processes, if torchrun started any."""
+    if count() > 1:
+        from datetime import timedelta
+
+        import torch
+        from accelerate import PartialState
+
+        # The others wait while the first process runs a missing lesson, which can take hours.
+        PartialState(cpu=not torch.cuda.is_available(), timeout=timedelta(hours=12))
+
+
+def gather(item: T) -> list[T]:
+    """Every process's item, in rank order."""
+    if count() == 1:
+        return [item]
+    from accelerate.utils import gather_object
+
+    connect()
+    return list(gather_object([item]))
+
+
+def on_main(work: Callable[[], T]) -> T:
+    """Do the work in the first process only; all get its result, or its error."""
+    if count() == 1:
+        return work()
+    outcome: tuple[Any, Exception | None] = (None, None)
+    if rank() == 0:
+        try:
+            outcome = (work(), None)
+        except Exception as failure:
+            outcome = (None, failure)
+    result, error = gather(outcome)[0]
+    if error:
+        raise error
+    return result
+
+
+def shared(work: Callable[[Sequence[T]], Sequence[U]], items: Sequence[T]) -> list[U]:
+    """`work(items)`, with a stretch of the items done by each process. Order is kept."""
+    mine = items[len(items) * rank() // count() : len(items) * (rank() + 1) // count()]
+    return [result for part in gather(list(work(mine)) if len(mine) else []) for result in part]

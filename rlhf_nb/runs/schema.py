@@ -1,0 +1,293 @@
+"""Every setting, with its type, range and meaning. Profiles supply the defaults that differ."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    profile: Literal["laptop", "tiny", "full"] = "laptop"
+    """The set of defaults."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Fixes initial weights, data order and sampling."""
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` takes 16 bits only where the hardware has them."""
+    output_dir: Path
+    """Holds a folder per lesson. By default `runs/<profile>` at the course's root."""
+
+
+class Training(Settings):
+    model: Name
+    """The starting model: a Hub id, a folder or `tiny:<architecture>`."""
+    data: Name | None = None
+    """A file, saved dataset or Hub id. By default the course's own data."""
+    split: Name | None = None
+    """The split of `data`, with an optional slice: `train[:200]`, or `[:200]` for a file."""
+    eval_data: Name | None = None
+    """Held-out data. By default a part of `data`, split by prompt."""
+    eval_split: Name | None = None
+    """The split of `eval_data`; given alone, a split of `data`."""
+    eval_size: Annotated[int, Field(ge=2)] = 100
+    """The most held-out rows to use."""
+    columns: dict[str, str] | None = None
+    """Our column name to yours, for a shape that is not recognised."""
+    max_length: Annotated[int, Field(ge=8)] = 256
+    """Tokens in a prompt and its reply together."""
+    steps: Count | None = None
+    """Rollout rounds in PPO, optimiser updates elsewhere. By default, what `passes` needs."""
+    passes: Positive = 1
+    """Passes over the training rows, where `steps` is unset."""
+    batch_size: Count = 16
+    """Rows per step in each process: prompts in PPO and OAIF, replies in VAS."""
+    micro_batch_size: Count | None = None
+    """Rows per backward pass. It saves memory and leaves the result alone."""
+    learning_rate: Weight = 1e-4
+    """The optimiser's step size."""
+    final_learning_rate: Weight | None = None
+    """If set, the rate falls to this along a cosine."""
+    schedule_steps: Count = 10_000
+    """The optimiser updates that this fall takes."""
+    optimiser: Literal["adamw", "adamw_8bit", "paged_adamw_8bit"] = "adamw"
+    """With no weight decay, AdamW is Adam."""
+    adam_betas: tuple[Decay, Decay] = (0.9, 0.999)
+    """Adam's two decay rates."""
+    adam_eps: Positive = 1e-8
+    """Added to Adam's denominator."""
+    weight_decay: Weight = 0
+    """Decoupled weight decay."""
+    max_grad_norm: Positive | None = None
+    """Clips the gradient's norm."""
+    lora_rank: Whole = 16
+    """0 trains the weights themselves."""
+    lora_alpha: Positive = 16
+    """The adapter's output is scaled by alpha / rank."""
+    lora_targets: Annotated[list[Name], Field(min_length=1)] = ["all-linear"]
+    """Linear layers by name. `all-linear` is all but `lm_head`."""
+    quantise: Literal["none", "auto", "nf4", "fp4", "int8"] = "none"
+    """Frozen weights in 4 or 8 bits. `auto` is NF4 where bitsandbytes works."""
+    attention: Name | None = None
+    """The attention implementation, such as `sdpa` or `flash_attention_2`."""
+    activation_checkpointing: bool = False
+    """Trades time for memory."""
+    trust_remote_code: bool = False
+    """Lets a model's repository run its own Python."""
+    save_every: Count = 50
+    """Steps between checkpoints. The last step is always saved."""
+    plain_checkpoints: bool = False
+    """Also write each checkpoint as a model that transformers or PEFT loads."""
+    resume: bool = False
+    """Go on from the last checkpoint."""
+    tracker: Literal["none", "tensorboard", "wandb"] = "none"
+    """Where else each step is logged."""
+    tracker_project: Name = "rlhf-nb"
+    """The tracker's project name."""
+    push_to: Name | None = None
+    """A private Hub repository that receives the result."""
+
+
+class Generating(Training):
+    template: Name = "auto"
+    """`auto`, `desk`, `dialogue`, `plain`, `chatml` or a Jinja chat template."""
+    max_new_tokens: Count = 24
+    """The longest reply."""
+    temperature: Positive = 1.0
+    """Divides the logits when sampling."""
+    top_k: Whole = 0
+    """Sample among this many tokens; 0 for all. Refused in PPO."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample within this much probability. Refused in PPO."""
+    stop: list[Name] | None = None
+    """Strings that end a reply. By default, the start of the template's next turn."""
+    samples_per_prompt: Count = 4
+    """Replies drawn for each training prompt."""
+    sample_batch_size: Count = 64
+    """Replies decoded at once."""
+    reward: Name | None = None
+    """A rubric file, or `file.py:function`."""
+    judge: Name | None = None
+    """The same, for the held-out verdict only."""
+    evaluator: Name | None = None
+    """The model that answers a rubric. By default lesson 01's."""
+    embedder: Name = "words"
+    """The sentence-transformers model in rewards; `words` counts shared words instead."""
+    warm_start: bool | None = None
+    """Fine-tune on written replies first. By default, unless a chat model meets your own data."""
+    warm_start_steps: Count = 24
+    """The warm start's optimiser updates."""
+    warm_start_batch_size: Count = 16
+    """Its rows per update."""
+    warm_start_learning_rate: Positive = 1e-3
+    """Its rate, for a LoRA adapter of rank 16 that is then merged."""
+
+
+class Policy(Generating):
+    reward_model: Name | None = None
+    """A one-output classifier. By default lesson 02's."""
+    reward_template: Name | None = None
+    """What it reads, from `{prompt}`, `{reply}` and `{eos}`, or `chat`. By default its own."""
+    reward_precision: Literal["auto", "float32", "bfloat16", "float16"] | None = None
+    """By default `precision`."""
+    gold: Literal["models", "rules"] = "models"
+    """The support desk's held-out judge: two pretrained models, or word lists."""
+    eval_samples: Count = 2
+    """Replies drawn for each held-out prompt."""
+    gamma: Share = 1.0
+    """The discount."""
+    lam: Share = 0.95
+    """λ of GAE and TD(λ)."""
+    epochs: Count = 1
+    """Passes over each batch of replies."""
+    minibatch_size: Count | None = None
+    """Replies per optimiser update. By default the whole batch."""
+    scaling: Literal["running", "normalise", "ref", "none"] = "none"
+    """Divide scores by their running deviation, also centre them, divide by `ref_std`, or not."""
+    ref_std: Positive | None = None
+    """By default the deviation of the first batch."""
+    score_clip: Positive | None = None
+    """Bounds scores: before scaling in PPO, after it in VAS."""
+    unfinished_penalty: Weight = 0
+    """Taken from the score of a reply that was cut off."""
+
+
+class Evaluator(Training):
+    data: Annotated[list[Name], Field(min_length=1)] | None = None  # type: ignore[assignment]
+    """One source or several, to be mixed. By default the course's own questions."""
+    data_weights: list[Positive] | None = None
+    """Each source's share of the mix. By default equal."""
+    examples: Count = 100_000
+    """Training rows over all processes, where `steps` is unset."""
+    loss_on: Literal["answer", "all"] = "answer"
+    """Which tokens count in the loss."""
+    shuffle_buffer: Count = 1000
+    """Rows held for shuffling each stream."""
+    memory_probe: bool = False
+    """Try the largest possible batch before training."""
+    reward: Name | None = None
+    """The rubric file to demonstrate. By default the support desk's."""
+
+
+class Relabel(Training):
+    reward_model: Name | None = None
+    """A one-output classifier to relabel with. Nothing is then trained."""
+    reward_template: Name | None = None
+    """What the model reads, from `{prompt}`, `{reply}` and `{eos}`, or `chat`."""
+    noise: Annotated[float, Field(ge=0, lt=0.5)] = 0.25
+    """The share of the course's own labels that is flipped. Your data is left alone."""
+    train_size: Count = 20_000
+    """The most rows to train on. All rows are relabelled."""
+    folds: Count = 1
+    """From 2 up, each training row is scored by a model that never saw its prompt."""
+    margin: Weight = 0
+    """Pairs whose scores lie this close keep their label."""
+
+
+class PPO(Policy):
+    beta: Weight = 0.05
+    """The KL weight at the start."""
+    kl_target: Positive | None = None
+    """The KL per reply that the controller steers to. Unset, `beta` is fixed."""
+    kl_horizon: Count = 10_000
+    """The rollouts over which the controller can move `beta` by a fifth."""
+    clip: Positive = 0.2
+    """ε of the policy loss."""
+    value_clip: Positive = 0.2
+    """ε of the value loss."""
+    value_weight: Weight = 1.0
+    """The value loss's weight."""
+    top_blocks: Count = 4
+    """The blocks that train, where `lora_rank` is 0."""
+    delta: bool = True
+    """Subtract the score of the data's own answer, where it has one."""
+    centre: bool = True
+    """Subtract each prompt's mean score, where it has several samples."""
+    hack_steps: Count = 8
+    """Rounds of the hacking demonstration."""
+    relevance_weight: Weight = 4
+    """The weight of similarity in the repaired reward."""
+    eval_every: Count | None = None
+    """Steps between evaluations, which also keep the best checkpoint."""
+    reward_base: Name | None = None
+    """With no reward given, train a reward model from this one on the pairs in `data`."""
+    score_on_main: bool = False
+    """With several processes, load the reward on the first only."""
+
+
+class VAS(Policy):
+    value_model: Name | None = None
+    """What the value model starts from. By default the starting policy."""
+    value_blocks: Count | None = None
+    """Keep only its first blocks."""
+    value_samples: Whole = 768
+    """Replies to draw and learn from. 0 learns from the replies in `data`."""
+    whiten_rewards: bool = False
+    """Divide each batch's scores by their standard deviation."""
+    candidates: Count = 20
+    """k: the likeliest tokens, which are valued."""
+    strength: float | None = None
+    """The paper's β. By default the best of `strengths` on the validation split."""
+    strengths: Annotated[list[float], Field(min_length=1)] = [1, 2, 4]
+    """The strengths to sweep."""
+
+
+class OAIF(Generating):
+    beta: Positive = 0.1
+    """The KL weight."""
+    samples_per_prompt: Annotated[int, Field(ge=2)] = 4
+    """Replies drawn for each training prompt."""
+    loss_type: Literal["sigmoid", "ipo", "hinge"] = "sigmoid"
+    """DPO's own loss, or a variant."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0
+    """The assumed share of wrong preferences, for the sigmoid loss."""
+    annotator: Literal["similarity", "closest_n"] = "similarity"
+    """Compare with the true instruction, or with the n-th closest of all. `reward` replaces it."""
+    closest_n: Count | None = None
+    """By default a quarter of the instructions."""
+    prompt_style: Literal["short", "chat"] = "short"
+    """Three lines, or two user turns with fenced texts."""
+    eval_every: Count | None = None
+    """Steps between evaluations, which also keep the best checkpoint."""
+
+
+class Compare(Settings):
+    steps: Count = 24
+    """Optimiser updates of online DPO."""
+    batch_size: Count = 8
+    """Its prompts per update."""
+    learning_rate: Weight = 1e-4
+    """Its rate."""
+    beta: Positive = 0.1
+    """Its KL weight."""
+    best_of: Annotated[list[Count], Field(min_length=1)] = [2, 4, 8]
+    """The values of N."""
+    eval_size: Annotated[int, Field(ge=2)] = 100
+    """The most held-out prompts to use."""
+    eval_samples: Count = 1
+    """Replies drawn for each held-out prompt, at each point."""
+    save_every: Count = 8
+    """Steps between checkpoints, which are also DPO's points on the frontier."""
+    resume: bool = False
+    """Go on from the last checkpoint."""
+
+
+class Workbench(Settings):
+    model: Name | None = None
+    """A language model to open beside the finished runs."""
+    reward_model: Name | None = None
+    """A one-output classifier to open."""
+    reward: Name | None = None
+    """A rubric file, or `file.py:function`."""
+    data: Name | None = None
+    """Pairs to browse and label. By default lesson 02's."""

@@ -1,0 +1,247 @@
+"""One stretch of training: its batches, progress bar, history and checkpoints.
+
+Data order and random numbers are functions of the seed and the step. So neither has to be saved,
+and a resumed stage goes on exactly as an unbroken one would.
+"""
+
+import hashlib
+import random
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count, islice
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from tqdm import tqdm
+
+from rlhf_nb.errors import InputError
+from rlhf_nb.runs import processes
+from rlhf_nb.runs.checkpoints import (
+    atomic,
+    checkpoints,
+    load_weights,
+    read_json,
+    save_checkpoint,
+    write_json,
+)
+from rlhf_nb.runs.optimiser import Optimiser
+
+if TYPE_CHECKING:
+    from rlhf_nb.runs.run import Run
+
+T = TypeVar("T")
+Stats = dict[str, Any]  # numbers by name, and optionally `details`: samples to look at
+
+
+def seed_from(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4], "big")
+
+
+def progress_bar(items: Iterable[T] | None, name: str, **options: Any) -> Any:
+    """A text bar, which reads the same in JupyterLab, a terminal and a saved notebook."""
+    return tqdm(
+        items,
+        name,
+        file=sys.stdout,
+        ncols=100,
+        mininterval=1,
+        disable=processes.rank() > 0,
+        **options,
+    )
+
+
+class Stage:
+    """Made by `Run.stage`. `state` holds whatever else must survive an interruption."""
+
+    def __init__(
+        self,
+        run: "Run",
+        name: str,
+        optimiser: Optimiser,
+        steps: int,
+        steps_per_batch: int,
+        state: dict[str, Any],
+    ) -> None:
+        self.run, self.name, self.optimiser, self.steps = run, name, optimiser, steps
+        self.history: list[Stats] = []
+        self.details: list[Stats] = []
+        self.evaluations: list[Stats] = []
+        self.seconds = 0.0
+        self._per_batch, self._state = steps_per_batch, {"optimiser": optimiser, **state}
+        self._stop = False
+        if saved := checkpoints(self.folder):
+            self._restore(saved[max(saved)])
+
+    @property
+    def folder(self) -> Path:
+        return self.run.folder / "checkpoints" / self.name
+
+    @property
+    def step(self) -> int:
+        return len(self.history)
+
+    def batches(self, rows: Sequence[T] | Iterator[T], size: int) -> Iterator[list[T]]:
+        """This process's `size` rows for each remaining step. A list is reshuffled on each pass."""
+        first, whole = self.step // self._per_batch, size * processes.count()
+        stream = islice(
+            self._passes(rows) if isinstance(rows, Sequence) else rows, first * whole, None
+        )
+        for number in range(first, self.steps // self._per_batch):
+            batch = list(islice(stream, whole))
+            torch.manual_seed(
+                seed_from(self.run.settings.seed, self.name, number, processes.rank())
+            )
+            yield batch[processes.rank() :: processes.count()]
+
+    def _passes(self, rows: Sequence[T]) -> Iterator[T]:
+        if not rows:
+            raise InputError(f"There are no rows left to train {self.name} on.")
+        for number in count():
+            shuffler = random.Random(seed_from(self.run.settings.seed, self.name, number))
+            yield from (rows[i] for i in shuffler.sample(range(len(rows)), len(rows)))
+
+    def track(
+        self,
+        loop: Iterable[Stats],
+        *,
+        evaluate: Callable[[], Stats] | None = None,
+        watch: Callable[["Stage"], None] | None = None,
+    ) -> "Stage":
+        """Run a training loop to its end."""
+        with self.recording(evaluate, watch) as record:
+            for stats in loop:
+                record(stats)
+        return self
+
+    @contextmanager
+    def recording(
+        self,
+        evaluate: Callable[[], Stats] | None = None,
+        watch: Callable[["Stage"], None] | None = None,
+    ) -> Iterator[Callable[[Stats], None]]:
+        """Gives the function to call after each step, which logs, evaluates and saves.
+
+        `evaluate` returns at least `reward`. It runs first, last and every `eval_every` steps.
+        """
+        every = getattr(self.run.settings, "eval_every", None)
+        evaluate = evaluate if every else None
+        clock = time.perf_counter()
+
+        def record(stats: Stats) -> None:
+            nonlocal clock
+            self._add(stats, time.perf_counter() - clock)
+            shown = {k: self.history[-1][k] for k in ("loss", "reward", "kl") if k in stats}
+            bar.set_postfix(shown, refresh=False)
+            bar.update()
+            last = self.step == self.steps
+            if evaluate and every and (last or self.step % every == 0):
+                self._evaluate(evaluate)
+            if self.step % self._per_batch == 0:
+                stop = any(processes.gather(self._stop))
+                if stop or last or self.step % self.run.settings.save_every < self._per_batch:
+                    self._save()
+                if stop:
+                    print(f"\nSaved step {self.step}. Set resume to true to go on from it.")
+                    raise KeyboardInterrupt
+            if watch:
+                watch(self)
+            clock = time.perf_counter()
+
+        if evaluate and not self.evaluations:
+            self._evaluate(evaluate)
+        with (
+            self._stopping_gently(),
+            progress_bar(None, self.name, total=self.steps, initial=self.step) as bar,
+        ):
+            yield record
+        self._close()
+        if watch:
+            watch(self)
+
+    def _close(self) -> None:
+        """Write `training/<stage>.json`, the record that the training view reads."""
+        digest = hashlib.sha256()
+        for weight in self.optimiser.weights.values():
+            digest.update(weight.detach().float().cpu().numpy().tobytes())
+        if len(set(processes.gather(digest.hexdigest()))) > 1:
+            raise RuntimeError(f"The processes ended {self.name} with different weights.")
+        record = self.progress() | {"weights_sha256": digest.hexdigest()}
+        self.run.write(
+            lambda: write_json(self.run.folder / "training" / f"{self.name}.json", record)
+        )
+        self.optimiser.adam.state.clear()  # twice the weights' size, and safe in the checkpoint
+
+    def _add(self, stats: Stats, seconds: float) -> None:
+        numbers = processes.gather({k: v for k, v in stats.items() if k != "details"})
+        step = self.step + 1
+        self.history.append({"step": step} | {k: fmean(n[k] for n in numbers) for k in numbers[0]})
+        if "details" in stats:
+            self.details.append({"step": step, **stats["details"]})
+        self.seconds += seconds
+        self.run.log(self.name, self.history[-1] | {"seconds": seconds})
+
+    def _evaluate(self, evaluate: Callable[[], Stats]) -> None:
+        result = {"step": self.step, **evaluate()}
+        if all(result["reward"] > earlier["reward"] for earlier in self.evaluations):
+            self.run.write(lambda: self._publish(self.folder / "best"))
+        self.evaluations.append(result)
+        self.run.log(f"{self.name}_evaluation", result)
+
+    def _publish(self, target: Path) -> None:
+        model: Any = self.optimiser.model
+        with atomic(target) as draft:
+            model.save(draft)
+
+    def _save(self) -> None:
+        model: Any = self.optimiser.model
+        publish = model.save if getattr(self.run.settings, "plain_checkpoints", False) else None
+        state = {name: part.state_dict() for name, part in self._state.items()}
+        self.run.write(
+            lambda: save_checkpoint(
+                self.folder, self.step, self.optimiser.weights, state, self.progress(), publish
+            )
+        )
+
+    def progress(self) -> dict[str, Any]:
+        kept = ("history", "details", "evaluations", "seconds")
+        return {"format": 1} | {name: getattr(self, name) for name in kept}
+
+    def _restore(self, checkpoint: Path) -> None:
+        progress = read_json(checkpoint / "progress.json")
+        if len(progress["history"]) > self.steps:
+            raise InputError(
+                f"{checkpoint} is past step {self.steps}. Raise steps, or do not resume."
+            )
+        load_weights(self.optimiser.model, checkpoint)
+        for name, state in torch.load(checkpoint / "state.pt", "cpu", weights_only=True).items():
+            self._state[name].load_state_dict(state)
+        self.history, self.details = progress["history"], progress["details"]
+        self.evaluations, self.seconds = progress["evaluations"], progress["seconds"]
+        print(f"Resuming {self.name} after step {self.step}.")
+
+    @contextmanager
+    def _stopping_gently(self) -> Iterator[None]:
+        """Let a first interrupt finish the step and save it. A second one stops at once."""
+
+        def ask_to_stop(*_: object) -> None:
+            if self._stop:
+                raise KeyboardInterrupt
+            self._stop = True
+
+        in_main = threading.current_thread() is threading.main_thread()
+        before = {
+            s: signal.signal(s, ask_to_stop) for s in (signal.SIGINT, signal.SIGTERM) if in_main
+        }
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+        if self._stop:  # it came after the last save
+            raise KeyboardInterrupt

@@ -1,0 +1,58 @@
+"""Logging to TensorBoard or Weights & Biases, through Accelerate's trackers."""
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from rlhf_nb.errors import InputError
+
+
+class Tracker:
+    """Does nothing unless the `tracker` setting asks for one. It starts at the first step."""
+
+    def __init__(self, settings: Any, folder: Path) -> None:
+        self.kind, self.settings, self.folder = (
+            getattr(settings, "tracker", "none"),
+            settings,
+            folder,
+        )
+        self._tracker: Any = None
+        if self.kind != "none" and not find_spec(self.kind):
+            raise InputError(f"tracker={self.kind} needs `pip install {self.kind}`.")
+
+    def log(self, stage: str, stats: dict[str, Any]) -> None:
+        if self.kind == "none":
+            return
+        self._tracker = self._tracker or self._start()
+        numbers = {f"{stage}/{k}": v for k, v in stats.items() if isinstance(v, int | float)}
+        samples = stats.get("samples")
+        if self.kind == "tensorboard":
+            self._tracker.log(numbers, step=stats["step"])
+            return
+        # W&B drops a step lower than the last one, and each stage counts from 1.
+        self._tracker.run.define_metric(f"{stage}/*", step_metric=f"{stage}/step")
+        self._tracker.log(numbers)
+        if samples:
+            rows = [list(sample.values()) for sample in samples]
+            self._tracker.log_table(f"{stage}/samples", list(samples[0]), rows)
+
+    def close(self) -> None:
+        if self._tracker:
+            self._tracker.finish()
+            self._tracker = None
+
+    def _start(self) -> Any:
+        import torch
+        from accelerate import PartialState, tracking
+
+        PartialState(cpu=not torch.cuda.is_available())
+        project = self.settings.tracker_project
+        if self.kind == "tensorboard":
+            tracker = tracking.TensorBoardTracker(project, self.folder / "tensorboard")
+        else:
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+            config = self.settings.model_dump(mode="json")
+            tracker = tracking.WandBTracker(project, dir=str(self.folder), config=config)
+        tracker.start()
+        return tracker

@@ -1,0 +1,1 @@
+"""Tables, plots and widgets. Each is a view of a plain function."""

@@ -1,0 +1,50 @@
+"""One look for every figure, readable on light and dark pages and without full colour vision."""
+
+from io import BytesIO
+from typing import Any
+
+import matplotlib as mpl
+from IPython.display import Image
+from matplotlib.figure import Figure
+
+# Okabe and Ito's palette.
+BLUE, ORANGE, GREEN, PURPLE, SKY, GREY = (
+    "#0072B2",
+    "#D55E00",
+    "#009E73",
+    "#CC79A7",
+    "#56B4E9",
+    "#777777",
+)
+COLOURS = [BLUE, ORANGE, GREEN, PURPLE, SKY, GREY]
+MARKERS = "os^DvP"
+
+mpl.rcParams.update(
+    {
+        "text.parse_math": False,  # labels can hold users' text, and $x$ must stay $x$
+        "axes.prop_cycle": mpl.cycler(color=COLOURS),
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.titlelocation": "left",
+        "axes.titlesize": 11,
+        "axes.grid": True,
+        "axes.axisbelow": True,
+        "grid.color": "#e8e8e8",
+        "legend.frameon": False,
+        "legend.fontsize": 9,
+    }
+)
+
+
+def panels(count: int = 1, *, rows: int = 1, height: float = 3.0) -> tuple[Figure, list[Any]]:
+    """A white figure with `count` axes in each row. It is not pyplot's, so nothing piles up."""
+    size = (min(3.6 * count + 2, 10.5), height * rows)
+    figure = Figure(figsize=size, layout="constrained", facecolor="white")
+    return figure, list(figure.subplots(rows, count, squeeze=False).flat)
+
+
+def picture(figure: Figure, alt: str = "") -> Image:
+    """The figure as a PNG that a notebook displays."""
+    png = BytesIO()
+    figure.savefig(png, format="png", dpi=96, metadata={"Software": None})
+    return Image(png.getvalue(), alt=alt or None)

@@ -1,0 +1,24 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Real public data, which lies beside some checkouts only."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("there is no ../shared/data beside this checkout")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _offline(request, monkeypatch):
+    """Lessons that a test starts cannot reach the Hub, unless it is marked as needing to."""
+    if not {"pretrained", "laptop"} & {mark.name for mark in request.node.iter_markers()}:
+        monkeypatch.setitem(os.environ, "HF_HUB_OFFLINE", "1")
