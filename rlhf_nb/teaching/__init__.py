@@ -1,0 +1,1 @@
+"""Exercises, their checks and grading, and a world small enough to solve exactly."""

@@ -1,0 +1,129 @@
+"""The exercises of lessons 05 and 06: preferring one whole reply to another."""
+
+import math
+
+import torch.nn.functional as F
+from torch import tensor
+
+from rlhf_nb import maths
+from rlhf_nb.methods.best_of_n import best_of_n
+from rlhf_nb.teaching._exercise import Exercise
+
+_DPO_INPUTS = ("chosen", "rejected", "ref_chosen", "ref_rejected")
+
+CHOOSING = [
+    Exercise(
+        maths.sequence_logprobs,
+        "oaif",
+        "The log-probability of a whole reply",
+        3,
+        task="""The log-probability of each whole reply, from those of its tokens.
+
+            log π(reply) = Σ_t logprobs_t, over real tokens
+
+        logprobs: (batch, time). mask: (batch, time), False on padding. Returns (batch,).""",
+        hint="Probabilities multiply, so their logs add. Zero the padding before you add.",
+        inputs=lambda d: {"logprobs": d.grid(-3, 0), "mask": d.mask()},
+        differentiate=["logprobs"],
+        mistakes={
+            "You took a mean where a sum is needed.": lambda p, m: (p * m).sum(1) / m.sum(1),
+            "You took a mean, padding included, where a sum is needed.": (
+                lambda p, m: (p * m).mean(1)
+            ),
+            "Probabilities multiply, but their logs add.": lambda p, m: p.where(m, 1.0).prod(1),
+            "Off by one: the first token counts too.": lambda p, m: (p * m)[:, 1:].sum(1),
+        },
+        edges={
+            "A long reply's probability rounds to 0. Stay in logs.": {
+                "logprobs": tensor([[-80.0, -80.0]]),
+                "mask": tensor([[True, True]]),
+            }
+        },
+    ),
+    Exercise(
+        maths.dpo_loss,
+        "oaif",
+        "The DPO loss",
+        6,
+        task="""Bradley-Terry's loss, with β (log π - log π_ref) in the place of the reward.
+
+            margin = (chosen - ref_chosen) - (rejected - ref_rejected)
+            loss = mean over pairs of -log σ(β margin)
+
+        All four: (batch,) log-probabilities of whole replies. Returns one number, as a tensor.""",
+        hint="log σ is `torch.nn.functional.logsigmoid`. While the policy equals the reference, "
+        "the loss must be log 2 = 0.693.",
+        inputs=lambda d: {name: d.row(-12, -1) for name in _DPO_INPUTS},
+        options={"beta": 0.7},
+        differentiate=["chosen", "rejected"],
+        mistakes={
+            "The margin's sign is reversed: this would teach the rejected reply.": (
+                lambda c, r, rc, rr, **k: maths.dpo_loss(r, c, rr, rc, **k)
+            ),
+            "The reference is missing, so nothing holds the policy near it.": (
+                lambda c, r, rc, rr, **k: maths.dpo_loss(c, r, rc, rc, **k)
+            ),
+            "A reference term has the wrong sign. Check the brackets.": (
+                lambda c, r, rc, rr, **k: maths.dpo_loss(c, r, rc, -rr, **k)
+            ),
+            "You took a sum where a mean is needed.": (
+                lambda c, r, rc, rr, **k: len(c) * maths.dpo_loss(c, r, rc, rr, **k)
+            ),
+            "β is missing.": lambda c, r, rc, rr, **k: maths.dpo_loss(c, r, rc, rr, beta=1),
+            "β goes inside σ.": (
+                lambda c, r, rc, rr, beta=0.1: -beta * F.logsigmoid(c - rc - r + rr).mean()
+            ),
+        },
+        edges={
+            "σ and `exp` round to 0 here. Stay in logs, with `torch.nn.functional.logsigmoid`.": {
+                "chosen": tensor([-400.0]),
+                "rejected": tensor([-150.0]),
+                "ref_chosen": tensor([-200.0]),
+                "ref_rejected": tensor([-200.0]),
+                "beta": 1.0,
+            }
+        },
+    ),
+    Exercise(
+        best_of_n,
+        "compare",
+        "Best-of-N",
+        5,
+        task="""Where each prompt's best sample is, as an index into `scores`.
+
+            scores [1, 5, 2, 7, 0, 3] with n = 3 give [1, 3]
+
+        scores: (prompt * n,), each prompt's n samples side by side. The earliest wins a tie.
+        Returns (prompt,) integers.""",
+        hint="`view(-1, n)` gives each prompt a row, and `argmax` a place in that row. Row i "
+        "starts at i * n.",
+        inputs=lambda d: {"scores": d.grid().flatten(), "n": d.time},
+        mistakes={
+            "Those are places within each group. Add where the group starts.": (
+                lambda s, n: s.view(-1, n).argmax(1)
+            ),
+            "The sign is reversed: you pick the worst sample.": lambda s, n: best_of_n(-s, n),
+            "Off by one: indices start at 0.": lambda s, n: best_of_n(s, n) + 1,
+        },
+        edges={"The earliest sample wins a tie.": {"scores": tensor([0.0, 1.0, 1.0]), "n": 3}},
+    ),
+    Exercise(
+        maths.best_of_n_kl_bound,
+        "compare",
+        "What best-of-N costs in KL",
+        2,
+        task="""An upper bound on the KL between best-of-n and the model that it samples.
+
+            bound = log n - (n - 1) / n
+
+        n: a whole number. Returns a Python float, in nats.""",
+        hint="`import math`; `math.log` is the natural logarithm. n = 1 must give 0.",
+        inputs=lambda d: {"n": 1 + (d.time - 1) * (1 + int(d.integers(20)))},
+        mistakes={
+            "The second term is missing.": lambda n: math.log(n),
+            "The second term has the wrong sign.": lambda n: math.log(n) + (n - 1) / n,
+            "Use the natural logarithm.": lambda n: math.log2(n) - (n - 1) / n,
+            "Check the brackets in (n - 1) / n.": lambda n: math.log(n) - n - 1 / n,
+        },
+    ),
+]

@@ -1,0 +1,102 @@
+"""The course's exercises, and the check that follows each of them in a notebook."""
+
+import inspect
+import random
+import re
+from collections.abc import Callable
+from html import escape
+from typing import Any
+
+import torch
+from IPython.display import display
+
+from rlhf_nb.errors import nearest
+from rlhf_nb.teaching._attempt import attempt
+from rlhf_nb.teaching._choosing_exercises import CHOOSING
+from rlhf_nb.teaching._exercise import Case, Exercise
+from rlhf_nb.teaching._policy_exercises import POLICY
+from rlhf_nb.teaching._scoring_exercises import SCORING
+from rlhf_nb.teaching._verdict import FAILED, PASSED, UNATTEMPTED, Verdict, judge
+
+__all__ = ["EXERCISES", "check"]
+
+EXERCISES: dict[str, Exercise] = {e.name: e for e in (*SCORING, *POLICY, *CHOOSING)}
+_LOOK = {
+    PASSED: ("✓ Passed", "#009E73"),
+    FAILED: ("✗ Failed", "#D55E00"),
+    UNATTEMPTED: ("○ Not attempted", "#777777"),
+}
+
+
+def check(answer: Callable[..., Any]) -> Callable[..., Any]:
+    """Try `my_<name>` and show the verdict. Return it if it passed, else the package's function."""
+    exercise = _exercise_of(answer, inspect.stack(0)[1].frame.f_globals)
+    verdict = _try(exercise, answer, random.SystemRandom().getrandbits(32))
+    display(_page(exercise, verdict), raw=True)
+    return answer if verdict.status == PASSED else exercise.solution
+
+
+def _exercise_of(answer: Any, namespace: dict[str, Any]) -> Exercise:
+    """Go by the variable first: a lambda or a wrapped function has lost its own name."""
+    for name, exercise in EXERCISES.items():
+        if namespace.get(f"my_{name}", exercise) is answer:
+            return exercise
+    return EXERCISES[nearest(getattr(answer, "__name__", "").removeprefix("my_"), EXERCISES)]
+
+
+def _try(exercise: Exercise, answer: Callable[..., Any], seed: int) -> Verdict:
+    def run(cases: list[tuple[Case, str]]) -> Verdict:
+        with torch.random.fork_rng(devices=[]):  # checking must not change what a seed trains
+            attempts = [attempt(answer, *exercise.call(case)) for case, _ in cases]
+        return judge(exercise, cases, attempts)
+
+    cases = exercise.cases(seed)
+    verdict = run(cases)
+    if verdict.status == PASSED and (device := torch.accelerator.current_accelerator(True)):
+        moved = {k: v.to(device) if torch.is_tensor(v) else v for k, v in cases[2][0].items()}
+        return run([(moved, "Make new tensors on the inputs' device, as `zeros_like` does.")])
+    return verdict
+
+
+def _page(exercise: Exercise, verdict: Verdict) -> dict[str, str]:
+    """Plain HTML with no script, so that it also reads in a saved notebook."""
+    label, colour = _LOOK[verdict.status]
+    if verdict.status == PASSED:
+        whose = f"From here on the lesson uses your `my_{exercise.name}`."
+    else:
+        whose = (
+            f"The lesson uses the package's `{exercise.name}` until yours passes. "
+            "Edit the cell above, then run it and this one again."
+        )
+    heading, source = f"{label}: {exercise.title}", inspect.getsource(exercise.solution)
+    html = [
+        f'<div class="tex2jax_ignore mathjax_ignore" style="border-left:4px solid {colour};'
+        f'padding:2px 12px"><p><b>{escape(heading)}</b></p>',
+        f"<p>{_prose(verdict.reason)}</p>" if verdict.reason else "",
+        f"<pre>{escape(verdict.example)}</pre>" if verdict.example else "",
+        f"<p>{_prose(whose)}</p>",
+        _folded("Hint", f"<p>{_prose(exercise.hint)}</p>"),
+        _folded("Solution", f"<pre>{escape(source)}</pre><p>{_prose(_legend(source))}</p>"),
+        "</div>",
+    ]
+    text = "\n".join(filter(None, (heading, verdict.reason, verdict.example, whose)))
+    return {"text/html": "".join(html), "text/plain": text}
+
+
+def _legend(source: str) -> str:
+    """The package's idioms that the solution uses, which a newcomer to PyTorch may not know."""
+    notes = {
+        "Float[": '`Float[Tensor, "batch time"]` only documents a shape; leave it out.',
+        "F.": "`F` is `torch.nn.functional`.",
+        ".where(": "`x.where(condition, y)` keeps x where the condition holds, and y elsewhere.",
+        "math.": "`math` needs `import math`.",
+    }
+    return " ".join(note for idiom, note in notes.items() if idiom in source)
+
+
+def _folded(title: str, html: str) -> str:
+    return f'<details><summary style="cursor:pointer">{title}</summary>{html}</details>'
+
+
+def _prose(text: str) -> str:
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))
