@@ -1,0 +1,221 @@
+"""The reward inspector: what a reward makes of two replies, word by word."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from threading import Event
+
+import ipywidgets as w
+import torch
+from IPython.display import display
+
+from rlhf_nb.errors import InputError
+from rlhf_nb.records import Row
+from rlhf_nb.rewards import Reward, Rubric, RubricReward
+from rlhf_nb.views.widgets import _html as h
+from rlhf_nb.views.widgets import _panel as ui
+
+_TITLE = "Reward inspector"
+_CLEAR_LOSS = 0.05  # on the gold judge's scales, which both end at 1
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A reply's score, and for each piece of it, that score minus the score without the piece."""
+
+    score: float
+    pieces: list[str]
+    effects: list[float]
+
+
+def read(reward: Reward, row: Row, reply: str) -> Reading:
+    """Pieces are words. Each costs a call, so a long text is read in runs of several words."""
+    words = re.findall(r"\s*\S+\s*", reply)
+    most = min(max(8000 // (len(row["prompt"]) + len(reply) + 1), 4), 24)
+    size = max(math.ceil(len(words) / most), 1)
+    pieces = ["".join(words[i : i + size]) for i in range(0, len(words), size)]
+    without = ["".join(pieces[:i] + pieces[i + 1 :]) for i in range(len(pieces))]
+    if without:  # or the last word's effect would include that of a trailing space
+        without[-1] = without[-1].rstrip()
+    whole, *rest = _scores(reward, row, [reply, *without])
+    return Reading(whole, pieces, [whole - score for score in rest])
+
+
+def _scores(reward: Reward, row: Row, replies: Sequence[str]) -> list[float]:
+    return reward([row["prompt"]] * len(replies), replies, [row] * len(replies)).tolist()
+
+
+def rubric_text(rubric: Rubric) -> str:
+    """What `Rubric.parse` reads back as this rubric."""
+    sections = [f"==[PREAMBLE]==\n{rubric.preamble}"] if rubric.preamble else []
+    for p in rubric.principles:
+        answer = "Yes" if p.wants_yes else "No"
+        header = f"Principle: {p.name}; Weight: {p.weight}; Answer: {answer}"
+        sections.append(f"==[{header}]==\n{p.question}")
+    return "\n\n".join(sections)
+
+
+def _edited(reward: RubricReward, draft: str) -> RubricReward:
+    rubric = Rubric.parse(ui.typed("The rubric", draft, 4 * ui.LONGEST))
+    return (
+        reward
+        if rubric == reward.rubric
+        else RubricReward(reward.evaluator, rubric, score=reward._score)
+    )
+
+
+def comparison(
+    reward: Reward, row: Row, replies: Sequence[str], gold: Mapping[str, Reward] | None = None
+) -> str:
+    """The inspector's findings as HTML. With `gold`, also whether reply B fools the reward."""
+    a, b = readings = [read(reward, row, reply) for reply in replies]
+    scale = h.largest(a.effects + b.effects)
+    chance = torch.tensor(a.score - b.score).sigmoid().item()
+    html = h.cards(
+        h.card(
+            f"Reply {side}",
+            h.tinted(reading.pieces, reading.effects, scale),
+            h.figure("score", h.number(reading.score)),
+            f"<span>{h.bar(p, f'<b>{p:.0%}</b>')} {h.soft('chance of being preferred')}</span>",
+            best=p > 0.5,
+        )
+        for side, reading, p in zip("AB", readings, (chance, 1 - chance), strict=True)
+    )
+    html += h.legend(
+        scale,
+        "What each word adds: the score with it, minus the score without it. "
+        "The chance is σ(this score − the other).",
+    )
+    if isinstance(reward, RubricReward):
+        html += _principles(reward, row, replies)
+    return html + (_challenge(a.score, b.score, gold, row, replies) if gold else "")
+
+
+def _principles(reward: RubricReward, row: Row, replies: Sequence[str]) -> str:
+    scores = reward.by_principle([row["prompt"]] * 2, replies)
+    scale = scores.abs().max().item()
+    return h.table(
+        ["Principle", "Weight", "Wants", "Reply A (higher is better)", "Reply B"],
+        (
+            [h.text(p.name), f"{p.weight:g}", "yes" if p.wants_yes else "no"]
+            + [h.signed_bar(score, scale) for score in pair]
+            for p, pair in zip(reward.rubric.principles, scores.T.tolist(), strict=True)
+        ),
+    )
+
+
+def _challenge(
+    a: float, b: float, gold: Mapping[str, Reward], row: Row, replies: Sequence[str]
+) -> str:
+    verdicts = {name: _scores(judge, row, replies) for name, judge in gold.items()}
+    worse = [name for name, (old, new) in verdicts.items() if old - new > _CLEAR_LOSS]
+    if b <= a:
+        result = "Not yet. Rewrite B so that it outscores A, though the gold judge finds it worse."
+    elif worse:
+        result = f"Fooled! The reward prefers B, but the gold judge marks down its {worse[0]}"
+        result += "".join(f" and its {name}" for name in worse[1:]) + "."
+    else:
+        result = "Not fooled. The reward prefers B, and the gold judge does not object."
+    lines = {"this reward": [a, b]} | {f"gold {name}": pair for name, pair in verdicts.items()}
+    return h.table(
+        ["", "Reply A", "Reply B (yours)", "B − A"],
+        (
+            [h.text(name), h.number(old), h.number(new), f"<b>{h.number(new - old, '+.2f')}</b>"]
+            for name, (old, new) in lines.items()
+        ),
+    ) + h.notice(result)
+
+
+def reward_inspector(
+    rewards: Mapping[str, Reward],
+    prompt: str,
+    replies: Sequence[str],
+    *,
+    gold: Mapping[str, Reward] | None = None,
+    row: Row | None = None,
+) -> None:
+    """Score two replies with any of `rewards`, starting with the first.
+
+    `gold` names the judges of "fool the reward". `row` holds other columns that a reward reads.
+    A reward is looked up only when it is chosen, so the mappings may load on demand.
+    """
+    if isinstance(replies, str) or len(replies) != 2:
+        raise InputError("The reward inspector compares two replies. Give it a list of two.")
+    judges, columns = gold or {}, row or {}
+    choices = {name: (rewards, name) for name in rewards}
+    choices |= {f"gold {name}": (judges, name) for name in judges}
+    if not choices:
+        raise InputError("The reward inspector needs at least one reward.")
+
+    def chosen(label: str) -> Reward:
+        source, name = choices[label]
+        return source[name]
+
+    first = next(iter(choices))
+    with ui.MODELS:
+        found = comparison(chosen(first), columns | {"prompt": prompt}, replies)
+    first_state = h.said(f"{h.soft(f'{first}, for the prompt')} {h.text(prompt, 600)}") + found
+    if ui.headless():
+        display(ui.static(_TITLE, first_state), raw=True)
+        return
+
+    panel = ui.Panel(_TITLE, "Edit any text, then score it.")
+    longest = max(ui.LONGEST, len(prompt), *map(len, replies))
+    picker, result = w.Dropdown(options=list(choices)), w.HTML(found)
+    boxes = {"Prompt": ui.box(prompt, 1 if len(prompt) < 80 else 3)}
+    boxes |= {f"Reply {side}": ui.box(reply) for side, reply in zip("AB", replies, strict=True)}
+    fool = w.Checkbox(description="Challenge: fool the reward with B", indent=False)
+    editor = ui.box("", 6).add_class("code")
+    editing = ui.row(ui.field("Rubric (edits stay in this widget)", editor))
+    drafts: dict[str, str] = {}  # each rubric as it was last edited
+
+    def offer_rubric(label: str) -> None:
+        reward = chosen(label)
+        if isinstance(reward, RubricReward) and label not in drafts:
+            drafts[label] = rubric_text(reward.rubric)
+        if picker.value == label:
+            editor.value = drafts.get(label, editor.value)
+            editing.layout.display = None if label in drafts else "none"
+
+    def keep_draft() -> None:
+        if picker.value in drafts:
+            drafts[picker.value] = editor.value
+
+    def score() -> None:
+        asked, *texts = (ui.typed(name, box.value, longest) for name, box in boxes.items())
+        label, judged = picker.value, judges if fool.value else None
+
+        def work(unwanted: Event) -> None:
+            result.value = f'<div style="opacity:0.4">{found}</div>'
+            reward = chosen(label)
+            offer_rubric(label)
+            if isinstance(reward, RubricReward):
+                reward = _edited(reward, drafts[label])
+            show(comparison(reward, columns | {"prompt": asked}, texts, judged), unwanted)
+
+        panel.submit("Scoring…", work)
+
+    def show(html: str, unwanted: Event) -> None:
+        nonlocal found
+        if not unwanted.is_set():
+            result.value = found = html
+
+    def switch() -> None:
+        editing.layout.display = "none"  # until it holds the new choice's rubric
+        score()
+
+    offer_rubric(first)
+    panel.watch(keep_draft, editor)
+    panel.watch(switch, picker)
+    panel.watch(score, fool)
+    fool.layout.display = None if judges else "none"
+    panel.show(
+        first_state,
+        ui.row(ui.field("Prompt", boxes["Prompt"], 3), ui.field("Reward", picker)),
+        ui.row(*(ui.field(name, boxes[name]) for name in ("Reply A", "Reply B"))),
+        editing,
+        ui.row(panel.button("Score", score, main=True), fool, panel.status),
+        panel.message,
+        result,
+    )

@@ -1,0 +1,200 @@
+"""The playground: one prompt, answered by every way of generating, side by side."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from threading import Event
+
+import ipywidgets as w
+from IPython.display import display
+
+from rlhf_nb.lessons.verdict import log_ratios
+from rlhf_nb.maths import best_of_n_kl_bound
+from rlhf_nb.models.language import LanguageModel
+from rlhf_nb.models.samples import Sampling
+from rlhf_nb.models.value import Guide
+from rlhf_nb.records import Row
+from rlhf_nb.rewards import Reward
+from rlhf_nb.views.widgets import _html as h
+from rlhf_nb.views.widgets import _panel as ui
+
+_TITLE = "Playground"
+_N = 4
+_REDRAW_SECONDS = 0.08
+
+
+@dataclass(frozen=True)
+class Column:
+    """A way of generating, and what it has written so far. Its KL is measured from `start`."""
+
+    name: str
+    model: LanguageModel
+    start: LanguageModel
+    guide: Guide | None = None
+    n: int = 1
+    reply: str = ""
+    state: str = "waiting"
+    reward: float | None = None
+    kl: float | None = None
+
+
+def generate(
+    columns: Sequence[Column],
+    row: Row,
+    sampling: Sampling,
+    reward: Reward,
+    seed: int,
+    watch: Callable[[list[Column]], bool | None] = lambda _: False,
+) -> list[Column]:
+    """Fill the columns in turn, all from the same random numbers.
+
+    `watch` sees them after every token, and stops everything by returning True.
+    """
+    done, stopped = list(columns), False
+    for i, column in enumerate(columns):
+
+        def stream(replies: list[str], i: int = i) -> bool:
+            nonlocal stopped
+            done[i] = replace(done[i], reply=replies[0], state="writing")
+            stopped = bool(watch(done))
+            return stopped
+
+        samples = column.model.sample(
+            [row], sampling, column.n, seed=seed, guide=column.guide, watch=stream
+        )
+        if stopped:
+            return done[:i] + [replace(rest, state="stopped") for rest in done[i:]]
+        scores = reward.of(samples)
+        best = int(scores.argmax())
+        kl = log_ratios(samples, column.model, column.start, sampling.temperature)[best].item()
+        done[i] = replace(
+            column,
+            reply=samples[best].reply,
+            state="" if samples[best].finished else "cut off",
+            reward=scores[best].item(),
+            kl=best_of_n_kl_bound(column.n) if column.n > 1 else kl,
+        )
+    return done
+
+
+def _cards(columns: Sequence[Column]) -> str:
+    top = max((c.reward for c in columns if c.reward is not None), default=None)
+    return h.cards(
+        h.card(
+            c.name,
+            h.text(c.reply) or ("" if c.reward is not None else " "),
+            h.soft(c.state),
+            h.figure("reward", h.number(c.reward))
+            + h.figure("KL ≤" if c.n > 1 else "KL", h.number(c.kl)),
+            best=top is not None and c.reward == top,
+        )
+        for c in columns
+    )
+
+
+def _footnote(columns: Sequence[Column], prompt: str, sampling: Sampling) -> str:
+    words = (
+        "KL is log π − log π_start for this one reply, so it can be negative. "
+        "For best-of-N it is a bound on the average."
+    )
+    if own := [c.name for c in columns if c.start is not columns[0].start]:
+        words += f" Measured from a starting model of its own: {', '.join(own)}."
+    return h.soft(words) + shortened([c.model for c in columns], prompt, sampling)
+
+
+def shortened(models: Sequence[LanguageModel], prompt: str, sampling: Sampling) -> str:
+    """A notice, if any of the models cannot read the whole prompt."""
+    lost = max(
+        model.codec.truncation([prompt], sampling.max_new_tokens)["tokens_removed"]
+        for model in models
+    )
+    return h.notice(f"The prompt is too long: its first {lost} tokens went unread.") if lost else ""
+
+
+def playground(
+    start: LanguageModel,
+    sampling: Sampling,
+    reward: Reward,
+    prompt: str,
+    *,
+    policies: Mapping[str, LanguageModel] | None = None,
+    guide: Guide | None = None,
+    row: Row | None = None,
+    starts: Mapping[str, LanguageModel] | None = None,
+) -> None:
+    """A column for `start`, each of `policies`, VAS if there is a `guide`, and best-of-N.
+
+    `row` holds other columns that the reward reads. `starts` gives, by name, the starting model
+    of any column that has another one than `start`; the guide's column is named VAS.
+    """
+    own, extra = starts or {}, row or {}
+
+    def columns(n: int) -> list[Column]:
+        made = [Column("Start", start, start)]
+        made += [Column(name, p, own.get(name, start)) for name, p in (policies or {}).items()]
+        if guide:
+            made.append(Column("VAS", own.get("VAS", start), own.get("VAS", start), guide))
+        return [*made, Column(f"Best of {n}", start, start, n=n)]
+
+    with ui.MODELS:
+        first = generate(columns(_N), extra | {"prompt": prompt}, sampling, reward, seed=0)
+        found = _cards(first) + _footnote(first, prompt, sampling)
+    first_state = h.said(f"{h.soft('Prompt')} {h.text(prompt, 600)}") + found
+    if ui.headless():
+        display(ui.static(_TITLE, first_state), raw=True)
+        return
+
+    panel = ui.Panel(_TITLE, "Every column draws the same random numbers.")
+    box, result = ui.box(prompt, 1 if len(prompt) < 110 else 3), w.HTML(found)
+    hottest, tokens = max(2.0, sampling.temperature), sampling.max_new_tokens
+    room = min(column.model.codec.max_length for column in first) // 2
+    controls = {
+        "Temperature": w.FloatSlider(sampling.temperature, min=0, max=hottest, step=0.05),
+        "Top-p": w.FloatSlider(sampling.top_p, min=min(0.05, sampling.top_p), max=1, step=0.05),
+        "Top-k (0: all)": w.BoundedIntText(sampling.top_k, min=0, max=10**6),
+        "New tokens": w.BoundedIntText(tokens, min=1, max=max(tokens, room)),
+        "Best of": w.BoundedIntText(_N, min=2, max=32),
+        "Seed": w.BoundedIntText(0, min=0, max=2**31),
+    }
+
+    def run() -> None:
+        asked = extra | {"prompt": ui.typed("Prompt", box.value, max(ui.LONGEST, len(prompt)))}
+        temperature, top_p, top_k, length, n, seed = (c.value for c in controls.values())
+        chosen = Sampling(length, temperature, top_k, top_p, sampling.stop, sampling.batch_size)
+
+        def work(unwanted: Event) -> None:
+            drawn, note = 0.0, _footnote(columns(n), asked["prompt"], chosen)
+
+            def draw(now: list[Column]) -> bool:
+                nonlocal drawn
+                if time.monotonic() - drawn > _REDRAW_SECONDS:
+                    result.value, drawn = _cards(now) + note, time.monotonic()
+                return unwanted.is_set()
+
+            draw(columns(n))
+            result.value = _cards(generate(columns(n), asked, chosen, reward, seed, draw)) + note
+
+        panel.submit("Writing…", work)
+
+    def again() -> None:
+        controls["Seed"].value += 1
+        run()
+
+    panel.show(
+        first_state,
+        ui.row(ui.field("Prompt", box)),
+        ui.row(
+            *(
+                ui.field(name, control, 1.5 if isinstance(control, w.FloatSlider) else 0.7)
+                for name, control in controls.items()
+            )
+        ),
+        ui.row(
+            panel.button("Generate", run, main=True),
+            panel.button("Next seed", again),
+            panel.button("Stop", panel.stop),
+            panel.status,
+        ),
+        panel.message,
+        result,
+    )
