@@ -4,9 +4,15 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from rlhf_nb.errors import InputError
 from rlhf_nb.lessons.data import Splits, desk_splits, load_splits
+from rlhf_nb.lessons.scoring import named_reward
+from rlhf_nb.lessons.verdict import Verdict
 from rlhf_nb.records import Row, read_rows, transcript
+from rlhf_nb.rewards import Embedder, Reward, instruction_similarity
+from rlhf_nb.runs.run import Run
 
 RULES: dict[str, Callable[[str], str]] = {
     "Write it in capital letters.": str.upper,
@@ -67,3 +73,30 @@ def _has_rewrites(s: Any) -> bool:
     except InputError:
         return False
     return True
+
+
+def prompt_format(s: Any) -> tuple[str, str]:
+    """The template, and what the assistant's turn opens with."""
+    template = "auto" if s.data and s.reward and not _has_rewrites(s) else "plain"
+    return template, "Instruction:\n" if s.prompt_style == "chat" else ""
+
+
+def annotator_for(run: Run, rows: Sequence[Row]) -> Reward:
+    s = run.settings
+    if s.reward:
+        return named_reward(run, s.reward)
+    references = [row["reply"] for row in rows] if s.annotator == "closest_n" else []
+    return instruction_similarity(Embedder(s.embedder), references=references, n=s.closest_n)
+
+
+def by_instruction(
+    before: Verdict, after: Verdict, measure: str
+) -> dict[str, tuple[Tensor, Tensor, list[str]]]:
+    """Scores before and after, with their prompts: for all rows, then for each of the rules."""
+    rows = before.samples.rows
+    groups = {rule: [i for i, row in enumerate(rows) if row.get("reply") == rule] for rule in RULES}
+    return {
+        name: (before.scores[measure][at], after.scores[measure][at], before.samples[at].prompts)
+        for name, at in {"All": list(range(len(rows))), **groups}.items()
+        if at
+    }

@@ -6,6 +6,7 @@ from typing import Any
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.lessons.common import loading
+from rlhf_nb.lessons.pairs import reward_model_from_base
 from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.loading import Loading
@@ -59,13 +60,9 @@ def training_reward(run: Run, rows: Sequence[Row]) -> Reward:
     if s.reward_model:
         source = s.reward_model
     elif getattr(s, "reward_base", None):
-        from rlhf_nb.lessons.relabelling import reward_model_from_base
-
-        source = reward_model_from_base(run, rows)
+        source = str(reward_model_from_base(run, rows))
     else:
-        source = run.needs("relabel") / "reward_model"
-        if not source.is_dir():  # that run was itself given a model
-            source = finished(source.parent)["settings"]["reward_model"]
+        source = reward_model_of(run)
 
     def load() -> Reward:
         return classifier_reward(Classifier.load(source, options, s.reward_template))
@@ -73,6 +70,12 @@ def training_reward(run: Run, rows: Sequence[Row]) -> Reward:
     return (
         _on_main(load) if getattr(s, "score_on_main", False) and processes.count() > 1 else load()
     )
+
+
+def reward_model_of(run: Run) -> str:
+    """Lesson 02's reward model: the one it trained, or the one it was given."""
+    lesson = run.needs("relabel")
+    return str(finished(lesson)["settings"]["reward_model"] or lesson / "reward_model")
 
 
 def _on_main(load: Callable[[], Reward]) -> Reward:
@@ -94,10 +97,11 @@ def standardised(reward: Reward, rows: Sequence[Row]) -> Reward:
     return reward.then(lambda raw: (raw - mean) / spread)
 
 
-def repaired(learnt: Reward, embedder: Embedder, weight: float) -> Reward:
-    """Warmth and relevance, each capped, so that more of one cannot make up for the other.
+def desk_reward(learnt: Reward, s: Any) -> tuple[Reward, Reward]:
+    """Warmth and relevance, to be added. Each is capped, so more of one cannot replace the other.
 
-    The cap on similarity lies near that of a good written reply. Past it, only echoing would pay.
+    `learnt` is the reward model's z-score. Past the cap on similarity, only echoing would pay.
     """
     warmth = learnt.then(lambda z: z.clamp(-2, 1.5))
-    return warmth + weight * relevance(embedder).then(lambda cosine: cosine.clamp(max=0.45))
+    similarity = relevance(Embedder(s.embedder)).then(lambda cosine: cosine.clamp(max=0.45))
+    return warmth, s.relevance_weight * similarity

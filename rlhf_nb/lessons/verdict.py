@@ -145,22 +145,17 @@ class Examiner:
             samples, scores | {"kl": kl, "copied": copied, "tokens": lengths, "cut_off": cut}
         )
 
-    def conclude(self, run: Run, before: Verdict, after: Verdict) -> dict[str, Any]:
+    def conclude(self, run: Run, before: Verdict, after: Verdict, name: str = "") -> dict[str, Any]:
         """Write `heldout.jsonl`, and return the headline."""
         pairs = zip(before.samples, after.samples, strict=True)
-        rows = [
-            {"prompt": old.row["prompt"], "before": old.reply, "after": new.reply}
-            for old, new in pairs
-        ]
+        rows = [{"prompt": a.row["prompt"], "before": a.reply, "after": b.reply} for a, b in pairs]
         run.write(lambda: write_jsonl(run.folder / "heldout.jsonl", rows))
-        names = {
-            "warmth": "gold warmth",
-            "reward": f"{self.measures['reward'].name} (the training reward: not independent)",
-        }
-        name = names.get(self.main, self.measures[self.main].name)
-        result = headline(
-            name, before.scores[self.main], after.scores[self.main], before.samples.prompts
-        )
+        name = name or ("gold warmth" if self.main == "warmth" else self.measures[self.main].name)
+        if self.main == "reward":
+            name += " (the training reward, so not independent)"
+        # Two rewrites of one text are one case, as are two replies to one prompt.
+        cases = [row.get("original_text", row["prompt"]) for row in before.samples.rows]
+        result = headline(name, before.scores[self.main], after.scores[self.main], cases)
         return result | {"independent": self.main != "reward"}
 
 

@@ -142,6 +142,8 @@ class Policy(Generating):
     """By default `precision`."""
     gold: Literal["models", "rules"] = "models"
     """The support desk's held-out judge: two pretrained models, or word lists."""
+    relevance_weight: Weight = 4
+    """The weight of similarity in the support desk's reward."""
     eval_samples: Count = 2
     """Replies drawn for each held-out prompt."""
     gamma: Share = 1.0
@@ -213,10 +215,8 @@ class PPO(Policy):
     """Subtract the score of the data's own answer, where it has one."""
     centre: bool = True
     """Subtract each prompt's mean score, where it has several samples."""
-    hack_steps: Count = 8
+    hack_steps: Whole = 8
     """Rounds of the hacking demonstration."""
-    relevance_weight: Weight = 4
-    """The weight of similarity in the repaired reward."""
     eval_every: Count | None = None
     """Steps between evaluations, which also keep the best checkpoint."""
     reward_base: Name | None = None
@@ -247,6 +247,8 @@ class OAIF(Generating):
     """The KL weight."""
     samples_per_prompt: Annotated[int, Field(ge=2)] = 4
     """Replies drawn for each training prompt."""
+    cold_steps: Whole = 8
+    """Updates in the demonstration of DPO without a warm start."""
     loss_type: Literal["sigmoid", "ipo", "hinge"] = "sigmoid"
     """DPO's own loss, or a variant."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0
@@ -270,7 +272,7 @@ class Compare(Settings):
     """Its rate."""
     beta: Positive = 0.1
     """Its KL weight."""
-    best_of: Annotated[list[Count], Field(min_length=1)] = [2, 4, 8]
+    best_of: Annotated[list[Count], Field(min_length=1)] = [2, 4, 16]
     """The values of N."""
     eval_size: Annotated[int, Field(ge=2)] = 100
     """The most held-out prompts to use."""

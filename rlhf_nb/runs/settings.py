@@ -72,6 +72,8 @@ def resolve(lesson: str, given: Mapping[str, Any]) -> Any:
         defaults = {k: v for k, v in defaults.items() if k not in _OF_THE_DATA}
     if values.get("passes") or values.get("examples"):
         defaults.pop("steps", None)
+    if values.get("beta") in (0, "0", "0.0"):  # no KL term, so nothing for the controller to do
+        defaults.pop("kl_target", None)
     if values.get("reward"):
         defaults.pop("reward_model", None)
     values = defaults | values

@@ -54,3 +54,22 @@ class Table:
             '<table class="tex2jax_ignore mathjax_ignore" style="margin-left:0;table-layout:auto">'
             f"<thead>{line('th', header)}</thead><tbody>{rows}</tbody></table>"
         )
+
+
+def headline_table(headline: Mapping[str, Any]) -> Table:
+    low, high = headline["gain_ci95"]
+    gain = f"{headline['after'] - headline['before']:+.2f} ({low:+.2f} to {high:+.2f})"
+    row = {"held out": headline["name"], "before": headline["before"], "after": headline["after"]}
+    return Table([row | {"gain (95% interval)": gain, "cases": headline["cases"]}])
+
+
+def replies_table(verdicts: Mapping[str, Any], count: int = 6) -> Table:
+    """The policies' replies to the same prompts, which are evenly spaced, not picked."""
+    prompts = next(iter(verdicts.values())).samples.prompts
+    spaced = range(0, len(prompts), max(1, len(prompts) // count))[:count]
+    return Table(
+        [
+            {"prompt": prompts[i].strip()} | {n: v.samples[i].reply for n, v in verdicts.items()}
+            for i in spaced
+        ]
+    )

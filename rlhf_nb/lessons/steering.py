@@ -1,0 +1,69 @@
+"""Lesson 04's steps: replies to learn from, value models, and the choice of a strength."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import cycle, islice
+from typing import Any
+
+from rlhf_nb.errors import InputError
+from rlhf_nb.lessons.common import from_settings, loading, steps_for
+from rlhf_nb.lessons.verdict import Examiner, Verdict
+from rlhf_nb.maths import ScoreScaler
+from rlhf_nb.methods.vas import VASConfig
+from rlhf_nb.models.language import LanguageModel
+from rlhf_nb.models.samples import Sample, Samples
+from rlhf_nb.models.value import Guide, ValueModel
+from rlhf_nb.records import Row
+from rlhf_nb.rewards import Reward
+from rlhf_nb.runs import processes
+
+
+def replies_to_learn_from(s: Any, examiner: Examiner, rows: Sequence[Row]) -> Samples:
+    """`value_samples` replies of the starting policy or, if that is 0, those written in the data."""
+    if not s.value_samples:
+        if not all("reply" in row for row in rows):
+            raise InputError("value_samples=0 learns from written replies, and data has none.")
+        return examiner.start.encode(rows)
+    prompts = list(islice(cycle(rows), math.ceil(s.value_samples / s.samples_per_prompt)))
+    return examiner.draw(examiner.start, prompts, s.samples_per_prompt, purpose="sampling")[0]
+
+
+def scored(samples: Samples, reward: Reward) -> list[tuple[Sample, float]]:
+    def work(starts: Sequence[int]) -> list[float]:
+        return [score for i in starts for score in reward.of(samples[i : i + 256]).tolist()]
+
+    return list(zip(samples, processes.shared(work, range(0, len(samples), 256)), strict=True))
+
+
+def value_source(s: Any, start: LanguageModel) -> LanguageModel:
+    """The language model that value models are cut from."""
+    if not s.value_model:
+        return start
+    return LanguageModel.load(s.value_model, loading(s, template="auto"))
+
+
+def new_value_model(s: Any, source: LanguageModel, start: LanguageModel) -> ValueModel:
+    lora = {"rank": s.lora_rank, "alpha": s.lora_alpha, "targets": s.lora_targets, "seed": s.seed}
+    model = ValueModel.from_language_model(source, blocks=s.value_blocks, **lora)
+    Guide([model], [0.0]).check(start)
+    return model
+
+
+def vas_plan(s: Any, replies: int) -> tuple[VASConfig, int, int]:
+    """A fresh configuration, the updates in all, and the updates that one batch gives."""
+    scaler = ScoreScaler(s.scaling, clip_after=s.score_clip, ref_std=s.ref_std)
+    per_batch = s.epochs * s.batch_size // (s.minibatch_size or s.batch_size)
+    steps = s.steps or steps_for(s, replies) * per_batch
+    return from_settings(VASConfig, s, scaler=scaler), steps, per_batch
+
+
+def best_strength(plain: Verdict, sweep: Mapping[float, Verdict], measure: str) -> float:
+    """The best by `measure` of those that keep 90% of the relevance and of the distinct replies.
+
+    If none does, the mildest.
+    """
+    start = plain.summary()
+    guarded = [key for key in ("relevance", "distinct") if key in start]
+    results = {strength: verdict.summary() for strength, verdict in sweep.items()}
+    safe = [k for k, r in results.items() if all(r[key] >= 0.9 * start[key] for key in guarded)]
+    return max(safe, key=lambda k: results[k][measure]) if safe else min(sweep, key=abs)

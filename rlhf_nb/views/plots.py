@@ -1,0 +1,126 @@
+"""The lessons' figures. Every error bar is a 95% interval, taken over held-out cases."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from IPython.display import Image
+from matplotlib.ticker import MaxNLocator
+from torch import Tensor
+
+from rlhf_nb.lessons.verdict import Verdict
+from rlhf_nb.maths import mean_interval
+from rlhf_nb.records import Row
+from rlhf_nb.views.style import BLUE, COLOURS, GREY, MARKERS, ORANGE, panels, picture
+
+_TITLES = {
+    "kl": "KL per reply (nats)",
+    "beta": "KL weight β",
+    "warmth": "Gold warmth",
+    "relevance": "Gold relevance",
+    "gold": "Gold, combined",
+    "reward": "Training reward",
+    "copied": "Share of words copied",
+}
+
+
+def _title(key: str) -> str:
+    return _TITLES.get(key, key.replace("_", " ").capitalize())
+
+
+def _bar(values: Tensor, groups: Sequence[Hashable]) -> tuple[float, float]:
+    """The mean, and half the width of its interval."""
+    mean, _, high = mean_interval(values, groups)
+    return mean, high - mean
+
+
+def curves(histories: Mapping[str, Sequence[Mapping[str, Any]]], *keys: str) -> Image:
+    """A panel for each logged number, and a line for each run."""
+    figure, axes = panels(len(keys), height=2.7)
+    for ax, key in zip(axes, keys, strict=True):
+        for (name, history), marker in zip(histories.items(), MARKERS, strict=False):
+            style = {"marker": marker, "markersize": 4} if len(history) <= 30 else {}
+            ax.plot([h["step"] for h in history], [h[key] for h in history], label=name, **style)
+        ax.set(title=_title(key), xlabel="step")
+        ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    if len(histories) > 1:
+        axes[0].legend()
+    return picture(figure, "Training curves: " + ", ".join(keys))
+
+
+def before_after(
+    results: Mapping[str, tuple[Tensor, Tensor, Sequence[Hashable]]],
+    labels: tuple[str, str] = ("before", "after"),
+    *,
+    title: str = "Held out",
+    chance: float | None = None,
+) -> Image:
+    """A line for each named result: its values before, its values after, and their cases."""
+    figure, (ax,) = panels(height=1.3 + 0.4 * len(results))
+    figure.set_figwidth(8)
+    for side, (colour, marker) in enumerate(((GREY, "o"), (BLUE, "s"))):
+        means, errors = zip(*(_bar(r[side], r[2]) for r in results.values()), strict=True)  # type: ignore[arg-type]
+        rows = [i + 0.24 * side - 0.12 for i in range(len(results))]
+        ax.errorbar(means, rows, xerr=errors, fmt=marker, color=colour, label=labels[side])
+    if chance is not None:
+        ax.axvline(chance, color=GREY, linestyle=":", label="chance")
+    ax.set_yticks(range(len(results)), [name[:45] for name in results])
+    ax.set(title=title, ylim=(len(results) - 0.5, -0.5))
+    figure.legend(loc="outside lower center", ncols=3)
+    return picture(figure, f"{title}, before and after training")
+
+
+def measures(verdicts: Mapping[str, Verdict], *keys: str) -> Image:
+    """A panel for each measure that the verdicts have. The dotted line is the first one's level."""
+    first = next(iter(verdicts.values()))
+    shown = [key for key in keys if key in first.scores]
+    figure, axes = panels(len(shown), height=1.2 + 0.35 * len(verdicts))
+    for ax, key in zip(axes, shown, strict=True):
+        bars = [_bar(v.scores[key], v.samples.prompts) for v in verdicts.values()]
+        means, errors = zip(*bars, strict=True)
+        ax.errorbar(means, range(len(bars)), xerr=errors, fmt="o", color=BLUE, capsize=3)
+        ax.axvline(means[0], color=GREY, linestyle=":")
+        ax.set_yticks(range(len(bars)), list(verdicts) if ax is axes[0] else [""] * len(bars))
+        ax.set(title=_title(key), ylim=(len(bars) - 0.5, -0.5))
+    return picture(figure, "Each policy's " + ", ".join(shown))
+
+
+def margins(rows: Sequence[Row]) -> Image:
+    """How strongly the model backs each given label, and whether it simply likes length."""
+    figure, (left, right) = panels(2)
+    rows = [row for row in rows if row["score_chosen"] is not None]
+    groups = {"pairs": rows}
+    if all("noisy" in row for row in rows):
+        groups = {
+            "label was right": [row for row in rows if not row["noisy"]],
+            "label was wrong": [row for row in rows if row["noisy"]],
+        }
+    backing = [
+        [(r["score_chosen"] - r["score_rejected"]) * (-1) ** r["flipped"] for r in group]
+        for group in groups.values()
+    ]
+    style = {"color": [BLUE, ORANGE][: len(groups)], "label": list(groups)}
+    left.hist(backing, bins=24, stacked=True, hatch=["", "//"][: len(groups)], **style)
+    left.axvline(0, color="black", linewidth=1)
+    left.set(title="Pairs left of the line are flipped", ylabel="pairs")
+    left.set_xlabel("score of the labelled winner minus the loser's")
+    left.legend()
+    sides = [(len(r[side]), r[f"score_{side}"]) for r in rows for side in ("chosen", "rejected")]
+    right.scatter([n for n, _ in sides], [s for _, s in sides], s=10, alpha=0.6, color=GREY)
+    right.set(title="Does length buy score?", xlabel="characters in the reply", ylabel="score")
+    return picture(figure, "Score margins, and score against reply length")
+
+
+def frontier(paths: Mapping[str, Sequence[Verdict]], *keys: str) -> Image:
+    """Each measure against KL, with a line for each method."""
+    figure, axes = panels(2, rows=(len(keys) + 1) // 2, height=3.1)
+    for ax, key in zip(axes, keys, strict=False):
+        for (name, path), colour, marker in zip(paths.items(), COLOURS, MARKERS, strict=False):
+            kl, kl_error = zip(
+                *(_bar(v.scores["kl"], v.samples.prompts) for v in path), strict=True
+            )
+            y, y_error = zip(*(_bar(v.scores[key], v.samples.prompts) for v in path), strict=True)
+            style = {"color": colour, "marker": marker, "markersize": 5, "elinewidth": 0.7}
+            ax.errorbar(kl, y, y_error, kl_error, label=name, **style)
+        ax.set(title=_title(key), xlabel=_title("kl"))
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    return picture(figure, "Quality against KL for each method")
