@@ -79,7 +79,8 @@ class Exercise:
         padding = "Check the mask: padding may hold anything, and must change nothing."
         advice = padding if "mask" in plain[0] else ""
         cases += [(roll(*size), advice) for size in ((2, 3), (5, 5), (48, 9))]
-        cases.append((roll(1, 1, padded=False), "It must also work when an axis has length 1."))
+        advice = "It must also work when an axis has length 1."
+        cases += [(roll(*size, padded=False), advice) for size in ((1, 4), (3, 1), (1, 1))]
         for name, value in self.options.items():
             advice = f"Check how you use `{name}`: it is right for one value, but not for another."
             cases += [(roll(*size) | {name: value}, advice) for size in ((2, 3), (48, 6))]

@@ -112,8 +112,8 @@ SCORING = [
         hint="Take `log_softmax` over the vocabulary. `gather(-1, tokens[..., None])` then picks "
         "one entry at each position, and `torch.where` applies the mask.",
         inputs=lambda d: {
-            "logits": d.numbers(d.batch, d.time, 4),
-            "tokens": d.integers(4, d.batch, d.time),
+            "logits": d.numbers(d.batch, d.time, d.time + 1),
+            "tokens": d.integers(d.time + 1, d.batch, d.time),
             "mask": d.mask(),
         },
         differentiate=["logits"],

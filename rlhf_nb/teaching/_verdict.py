@@ -61,7 +61,7 @@ def _wrong_kind(tried: Attempt, right: Any) -> str:
     if not isinstance(value, Tensor):
         return f"It must return a tensor, not a {value if isinstance(value, str) else 'number'}."
     if value.shape != right.shape:
-        wanted = f"shape {tuple(right.shape)}" if right.dim() else "one number: take the mean"
+        wanted = f"shape {tuple(right.shape)}" if right.dim() else "a single number"
         return f"It returns shape {tuple(value.shape)}, but must return {wanted}."
     if value.dtype != right.dtype:
         return f"It returns {value.dtype}, but must return {right.dtype}."

@@ -64,9 +64,10 @@ def _page(exercise: Exercise, verdict: Verdict) -> dict[str, str]:
     if verdict.status == PASSED:
         whose = f"From here on the lesson uses your `my_{exercise.name}`."
     else:
+        edit = "Edit" if verdict.status == FAILED else "Replace the `raise` line in"
         whose = (
             f"The lesson uses the package's `{exercise.name}` until yours passes. "
-            "Edit the cell above, then run it and this one again."
+            f"{edit} the cell above, then run it and this one again."
         )
     heading, source = f"{label}: {exercise.title}", inspect.getsource(exercise.solution)
     html = [

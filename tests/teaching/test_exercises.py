@@ -1,0 +1,175 @@
+import inspect
+import json
+import math
+from collections import Counter
+from html import escape
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from rlhf_nb import maths
+from rlhf_nb.runs.course import NOTEBOOKS, notebook_path
+from rlhf_nb.teaching import exercises
+from rlhf_nb.teaching.exercises import EXERCISES, check
+
+
+@pytest.fixture
+def checked(monkeypatch):
+    """Runs `check` as a notebook does, and gives what it returned and what it showed."""
+    shown = []
+    monkeypatch.setattr(exercises, "display", lambda page, raw: shown.append(page))
+
+    def run(name, answer):
+        used = eval(f"check(my_{name})", {"check": check, f"my_{name}": answer})
+        return used, shown[-1]["text/plain"], shown[-1]["text/html"]
+
+    return run
+
+
+# Written as a learner would, with loops and products where the package has neither.
+def looped_gae(rewards, values, mask, *, gamma=1.0, lam=0.95):
+    result = torch.zeros_like(rewards)
+    for b in range(len(rewards)):
+        value = advantage = 0.0
+        for t in reversed(range(int(mask[b].sum()))):
+            advantage = rewards[b, t] + gamma * value - values[b, t] + gamma * lam * advantage
+            result[b, t], value = advantage, values[b, t]
+    return result
+
+
+def looped_rewards(scores, logprobs, ref_logprobs, mask, *, beta):
+    result = beta * (ref_logprobs - logprobs) * mask
+    for b, score in enumerate(scores):
+        result[b, mask[b].sum() - 1] += score
+    return result
+
+
+def minimum_loss(new, old, advantages, mask, *, clip=0.2):
+    ratio = torch.exp(new - old)
+    gain = torch.min(ratio * advantages, torch.clamp(ratio, 1 - clip, 1 + clip) * advantages)
+    return -gain[mask].mean()
+
+
+def looped_guide(logits, candidates, values, *, strength):
+    result = logits.clone()
+    for b in range(len(logits)):
+        result[b, candidates[b]] += strength * (values[b] - values[b].mean())
+    return result
+
+
+def halved_score(yes, no):
+    half = torch.clamp(1 - (yes + no), min=1e-12) / 2
+    return torch.log(yes + half) - torch.log(no + half)
+
+
+OWN_WAYS = {
+    "preference_probability": lambda a, b: 1 / (1 + torch.exp(b - a)),
+    "exact_kl": lambda p, q: p.exp() @ (p - q),
+    "optimal_logprobs": lambda q, r, *, beta: q + r / beta - (q + r / beta).logsumexp(0),
+    "masked_logprobs": lambda z, a, m: -F.cross_entropy(z.mT, a, reduction="none") * m,
+    "yes_no_score": halved_score,
+    "soft_minimum": lambda s, w, *, tau=1.0: (
+        -tau * ((w.log() - s / tau).logsumexp(1) - w.sum().log())
+    ),
+    "bradley_terry_loss": lambda c, r: F.softplus(r - c).mean(),
+    "should_flip": lambda c, r, *, margin=0.0: r > c + margin,
+    "kl_shaped_rewards": looped_rewards,
+    "gae": looped_gae,
+    "clipped_policy_loss": minimum_loss,
+    "td_lambda_targets": lambda s, v, m, **k: (
+        looped_gae(looped_rewards(s, v, v, m, beta=0), v, m, **k) + v * m
+    ),
+    "guided_logits": looped_guide,
+    "sequence_logprobs": lambda p, m: (p * m).sum(1),
+    "dpo_loss": lambda c, r, rc, rr, *, beta=0.1: F.softplus(beta * (r - c + rc - rr)).mean(),
+    "best_of_n": lambda s, n: torch.stack([i + s[i : i + n].argmax() for i in range(0, len(s), n)]),
+    "best_of_n_kl_bound": lambda n: math.log(n) - 1 + 1 / n,
+}
+
+
+@pytest.mark.parametrize("name", EXERCISES)
+def test_a_right_answer_in_the_learners_own_way_is_the_one_used(checked, name):
+    used, text, _ = checked(name, OWN_WAYS[name])
+    assert used is OWN_WAYS[name], text
+    assert f"uses your `my_{name}`" in text
+
+
+@pytest.mark.parametrize("name", EXERCISES)
+def test_an_untouched_stub_gives_the_packages_function_and_shows_its_source(checked, name):
+    namespace = {}
+    exec(EXERCISES[name].stub, namespace)
+    used, text, html = checked(name, namespace[f"my_{name}"])
+    assert used is EXERCISES[name].solution
+    assert "Not attempted" in text and f"uses the package's `{name}`" in text
+    assert escape(inspect.getsource(used)) in html
+
+
+@pytest.mark.parametrize("name", EXERCISES)
+def test_each_usual_mistake_fails_and_is_named(name):
+    for said, wrong in EXERCISES[name].mistakes.items():
+        verdict = exercises._try(EXERCISES[name], wrong, seed=0)
+        assert (verdict.status, verdict.reason) == ("failed", said)
+
+
+def in_place(logits, candidates, values, *, strength):
+    return logits.copy_(maths.guided_logits(logits, candidates, values, strength=strength))
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "said"),
+    [
+        ("bradley_terry_loss", lambda c, r: F.logsigmoid(c - r).mean(), "sign"),
+        ("bradley_terry_loss", lambda c, r: F.softplus(r - c), "single number"),
+        ("bradley_terry_loss", lambda c, r: F.softplus(r.detach() - c).mean(), "gradient"),
+        ("bradley_terry_loss", lambda c, r: F.softplus(r - c).mean().item(), "a tensor"),
+        ("bradley_terry_loss", lambda c, r: -(c - r).sigmoid().log().mean(), "logsigmoid"),
+        ("sequence_logprobs", lambda p, m: p.sum(1), "mask"),
+        ("sequence_logprobs", lambda p, m: (p * m).double().sum(1), "float32"),
+        ("sequence_logprobs", lambda p, m: (p * m).sum(1).squeeze(), "length 1"),
+        ("sequence_logprobs", lambda p, m: p.mul_(m).sum(1), "alters"),
+        ("sequence_logprobs", lambda p, m: None, "return"),
+        ("sequence_logprobs", lambda p, m: 1 / 0, "ZeroDivisionError"),
+        ("sequence_logprobs", None, "not callable"),
+        ("guided_logits", in_place, "alters its input `logits`"),
+        ("gae", lambda r, v, m, **k: looped_gae(r, v, m | True, **k) * m, "mask"),
+        ("gae", lambda r, v, m, gamma=1.0, lam=0.95: looped_gae(r, v, m, lam=lam), "`gamma`"),
+        ("should_flip", lambda c, r, margin=0.0: r - c >= margin, "tie"),
+        ("should_flip", lambda c, r, margin=0.0: ~(r - c <= margin), "NaN"),
+    ],
+)
+def test_an_answer_that_is_unsafe_to_train_with_is_not_used(checked, name, answer, said):
+    used, text, _ = checked(name, answer)
+    assert used is EXERCISES[name].solution
+    assert "Failed" in text and said in text and "expected = " in text
+
+
+def test_an_answers_error_message_stays_text(checked):
+    def answer(*_):
+        raise ValueError("<b>bold</b>")
+
+    assert "&lt;b&gt;bold" in checked("exact_kl", answer)[2]
+
+
+def test_checking_does_not_move_the_random_numbers_of_training(checked):
+    before = torch.get_rng_state()
+    checked("exact_kl", lambda p, q: torch.rand(()))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_every_lesson_has_at_least_two_exercises():
+    counts = Counter(exercise.lesson for exercise in EXERCISES.values())
+    assert set(counts) == set(NOTEBOOKS) and min(counts.values()) >= 2
+
+
+@pytest.mark.parametrize("lesson", NOTEBOOKS)
+def test_a_notebooks_exercise_cells_are_the_stubs_each_followed_by_its_check(lesson):
+    cells = json.loads(notebook_path(lesson).read_text(encoding="utf-8"))["cells"]
+    found = {
+        "".join(cell["source"]): "".join(after["source"]).splitlines()[0]
+        for cell, after in zip(cells, cells[1:], strict=False)
+        if "exercise" in cell["metadata"].get("tags", [])
+    }
+    assert found == {
+        e.stub: f"{name} = check(my_{name})" for name, e in EXERCISES.items() if e.lesson == lesson
+    }
