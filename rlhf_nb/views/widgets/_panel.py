@@ -42,6 +42,10 @@ def _heading(title: str, hint: str) -> str:
     return f'<div><b class="title">{h.text(title)}</b> {h.soft(hint)}</div>'
 
 
+def _busy(doing: str) -> str:
+    return f'<span class="soft busy" role="status">{h.text(doing)}</span>'
+
+
 def typed(name: str, value: str, longest: int = LONGEST) -> str:
     """The text of a box, unless it is empty or overlong."""
     if not value.strip():
@@ -121,7 +125,7 @@ class Panel:
         with self._guard:
             self._unwanted.set()
             self._next = work
-            self.status.value = f'<span class="soft busy" role="status">{h.text(doing)}</span>'
+            self.status.value = _busy(doing)
             if not self._working:
                 self._working = True
                 threading.Thread(target=self._work, daemon=True).start()
@@ -130,6 +134,8 @@ class Panel:
         with self._guard:
             self._next = None
             self._unwanted.set()
+            if self._working:
+                self.status.value = _busy("Stopping…")
 
     def _work(self) -> None:
         while True:
