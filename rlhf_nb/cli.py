@@ -46,17 +46,24 @@ def _run(options: Namespace) -> None:
 def _run_lessons(
     names: Sequence[str], given: Mapping[str, Any], processes: int = 1, torchrun: Sequence[str] = ()
 ) -> list[Path]:
-    from rlhf_nb.runs._plan import distribute, headline_table
+    from rlhf_nb.runs._conflicts import Incomparable
+    from rlhf_nb.runs._plan import check_comparable, distribute, headline_table
     from rlhf_nb.runs.execute import execute
     from rlhf_nb.runs.settings import resolve
 
     plan = distribute(course.in_order(names), given)
-    for lesson, parameters in plan.items():  # refuse the last lesson's settings before the first
+    settings = {}
+    for lesson in list(plan):  # refuse the last lesson's settings before the first starts
         course.notebook_path(lesson)
         try:
-            resolve(lesson, parameters)
+            settings[lesson] = resolve(lesson, plan[lesson])
+            if lesson == "compare":
+                check_comparable(settings[lesson], settings)
         except InputError as error:
-            raise InputError(f"{lesson}: {error}") from error
+            if names or not isinstance(error, Incomparable):
+                raise InputError(f"{lesson}: {error}") from error
+            print(f"Skipping lesson 06: {error}")
+            del plan[lesson]
     folders: dict[str, Path] = {}
     try:
         for number, (lesson, parameters) in enumerate(plan.items(), start=1):

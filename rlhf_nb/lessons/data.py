@@ -21,7 +21,10 @@ class Splits:
     counts: Counter[str] = field(default_factory=Counter)  # rows read, and left out by reason
 
     def __str__(self) -> str:
-        sizes = f"{len(self.train)} training, {len(self.validation)} validation and {len(self.heldout)} held-out rows"
+        sizes = (
+            f"{len(self.train)} training, {len(self.validation)} validation "
+            f"and {len(self.heldout)} held-out rows"
+        )
         return sizes + "".join(
             f"; {n} left out ({why})" for why, n in self.counts.items() if why != "read" and n
         )
@@ -33,7 +36,7 @@ def desk_pairs() -> list[Row]:
 
 
 def desk_splits() -> Splits:
-    """Split by situation, the same way for every seed. The warm reply is also each row's `reply`."""
+    """Split by situation, the same for every seed. The warm reply is also each row's `reply`."""
     rows = [row | {"reply": row["chosen"]} for row in desk_pairs()]
     return Splits(
         *([r for r in rows if r["split"] == name] for name in ("train", "validation", "heldout"))
@@ -45,8 +48,6 @@ def eval_rows(s: Any, need: Any, counts: Counter[str] | None = None) -> Iterator
     if not (s.eval_data or s.eval_split):
         return None
     source = s.eval_data or (s.data[0] if isinstance(s.data, list) else s.data)
-    if not source:
-        raise InputError("eval_split chooses a part of data or eval_data, and neither is set.")
     return read_rows(source, need, split=s.eval_split, columns=s.columns, counts=counts)
 
 
@@ -78,15 +79,22 @@ def load_splits(
         shares = {"train": 1 - sum(shares.values()), **shares}
         parts = dict(zip(shares, split_rows(rows, list(shares.values()), key=key), strict=True))
         splits = Splits(parts["train"], parts.get("validation", []), parts.get("heldout", []))
+        counts["set aside, but beyond eval_size"] = sum(
+            len(part[s.eval_size :]) for part in (splits.validation, splits.heldout)
+        )
     else:
         splits = own or desk_splits()
     taken = {row[key] for row in heldout}
     train = [row for row in splits.train if row[key] not in taken]
-    counts["also in the held-out data"] = len(splits.train) - len(train)
+    # A choice made on a held-out row would flatter the verdict, but choices need some rows.
+    validation = [row for row in splits.validation if row[key] not in taken] or splits.validation
+    kept = len(train) + len(validation)
+    counts["also in the held-out data"] = len(splits.train) + len(splits.validation) - kept
     if not train:
         raise InputError(
-            "Every training row is also in the held-out data. Leave eval_data unset to split by prompt."
+            "Every training row is also in the held-out data. "
+            "Leave eval_data unset to split by prompt."
         )
     return Splits(
-        train, splits.validation[: s.eval_size], (heldout or splits.heldout)[: s.eval_size], counts
+        train, validation[: s.eval_size], (heldout or splits.heldout)[: s.eval_size], counts
     )

@@ -1,7 +1,7 @@
 """Preference pairs: loading them, training a reward model on them, and judging the result."""
 
 import random
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -39,11 +39,15 @@ def load_pairs(s: Any) -> Pairs:
         every = partial(read_rows, s.data, "pairs", split=s.split, columns=s.columns)
         counts: Counter[str] = Counter()
         total = sum(1 for _ in every(counts=counts))  # so that a bad row shows before any training
+        deque(eval_rows(s, "pairs") or (), maxlen=0)  # likewise
         if s.reward_model:  # nothing trains, so every row is held out
             heldout = list(islice(eval_rows(s, "pairs") or every(), s.eval_size))
-            return Pairs(every, total, Splits([], [], heldout, counts))
-        splits = load_splits(s, "pairs", limit=s.train_size + s.eval_size, validate=False)
-        splits.train, splits.counts = splits.train[: s.train_size], splits.counts | counts
+            splits = Splits([], [], heldout, counts)
+        else:
+            splits = load_splits(s, "pairs", limit=s.train_size + s.eval_size, validate=False)
+            splits.train, splits.counts = splits.train[: s.train_size], splits.counts | counts
+        # Only on the desk does a `noisy` column tell the clean label.
+        splits.heldout = [{k: v for k, v in row.items() if k != "noisy"} for row in splits.heldout]
         return Pairs(every, total, splits)
     rows, shuffler = [row | {"noisy": False} for row in desk_pairs()], random.Random(s.seed)
     parts = [
@@ -57,15 +61,14 @@ def load_pairs(s: Any) -> Pairs:
 
 
 def new_reward_model(s: Any, name: str | None = None) -> Classifier:
-    """On the support desk the model reads the reply alone: tone needs no more."""
-    template = s.reward_template or ("{prompt} {reply}" if s.data else "{reply}")
-    options = {
-        "rank": s.lora_rank,
-        "alpha": s.lora_alpha,
-        "targets": s.lora_targets,
-        "seed": s.seed,
-    }
-    return Classifier.untrained(name or s.model, loading(s, template="auto"), template, **options)
+    """On the support desk the model reads the reply alone, since tone needs no more.
+
+    A fixed cue follows it. The score is read there, and not at whatever word ends the reply.
+    """
+    usual = "{prompt} {reply}" if s.data else "{reply}\nThe tone of this reply is"
+    template = s.reward_template or usual
+    lora = {"rank": s.lora_rank, "alpha": s.lora_alpha, "targets": s.lora_targets, "seed": s.seed}
+    return Classifier.untrained(name or s.model, loading(s, template="auto"), template, **lora)
 
 
 def fit(
@@ -76,16 +79,12 @@ def fit(
     loss: Formula = bradley_terry_loss,
 ) -> Stage:
     """Train with the lesson's settings."""
-    from rlhf_nb.methods.reward_model import (
-        encode_pairs,
-        train_reward_model,
-    )  # TRL is slow to import
+    from rlhf_nb.methods.reward_model import encode_pairs, train_reward_model  # a slow import
 
     s, pairs = run.settings, encode_pairs(model, rows)
     if len(pairs) < len(rows):
-        print(
-            f"{len(rows) - len(pairs)} of {len(rows)} pairs are ties within max_length, and are left out."
-        )
+        ties = len(rows) - len(pairs)
+        print(f"{ties} of {len(rows)} pairs are ties within max_length, and are left out.")
     stage = run.stage(name, Optimiser.from_settings(model, s), steps_for(s, len(pairs)))
     return train_reward_model(model, pairs, stage, s.batch_size, loss=loss)
 
@@ -99,7 +98,8 @@ def reward_model_from_base(run: Run, rows: Sequence[Row]) -> Path:
     from rlhf_nb.methods.reward_model import encode_pairs, train_reward_model
 
     s = run.settings
-    model = new_reward_model(s.model_copy(update={"lora_rank": 16}), s.reward_base)
+    lora = {"lora_rank": 16, "lora_alpha": 16, "lora_targets": ["all-linear"]}  # not the policy's
+    model = new_reward_model(s.model_copy(update=lora), s.reward_base)
     pairs = encode_pairs(model, rows)
     optimiser = Optimiser(model, 1e-4, max_grad_norm=1.0, micro_batch_size=s.micro_batch_size)
     stage = run.stage("reward_model", optimiser, max(1, len(pairs) // (16 * processes.count())))

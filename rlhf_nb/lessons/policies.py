@@ -31,6 +31,11 @@ _RECIPE = {
     "warm_start_batch_size",
     "warm_start_learning_rate",
 }
+# A prompt that ends by opening the assistant's turn already has its format, as published ones do.
+_IF_FORMATTED = (
+    "{% if messages | length == 1 and "
+    "messages[0].content.rstrip().endswith(('Assistant:', '<Assistant>', '<Assistant>:')) %}"
+)
 
 
 def written_replies(rows: Sequence[Row], *, both_sides: bool = False) -> list[Row]:
@@ -49,12 +54,17 @@ def base_model(s: Any, template: str = "auto", opening: str = "") -> LanguageMod
 
     `opening` is written at the start of the assistant's turn.
     """
-    model = LanguageModel.load(
-        s.model, loading(s, template=template if s.template == "auto" else s.template)
-    )
+    template = template if s.template == "auto" else s.template
+    model = LanguageModel.load(s.model, loading(s, template=template))
+    tokenizer = model.codec.tokenizer
+    if s.data and template in ("auto", "dialogue") and not model.codec.own_template:
+        as_it_is = "{{ bos_token }}" * len(model.codec.start) + "{{ messages[0].content }}"
+        tokenizer.chat_template = (
+            _IF_FORMATTED + as_it_is + "{% else %}" + tokenizer.chat_template + "{% endif %}"
+        )
     ending = "{% if add_generation_prompt %}{{ " + json.dumps(opening) + " }}{% endif %}"
-    if opening and not model.codec.tokenizer.chat_template.endswith(ending):
-        model.codec.tokenizer.chat_template += ending
+    if opening and not tokenizer.chat_template.endswith(ending):
+        tokenizer.chat_template += ending
     return model
 
 
@@ -69,11 +79,8 @@ def starting_policy(
     base = base_model(s, template, opening)
     if s.warm_start and not rows:
         raise InputError("warm_start needs data with written replies.")
-    if not (
-        bool(rows) and not (s.data and base.codec.own_template)
-        if s.warm_start is None
-        else s.warm_start
-    ):
+    usual = bool(rows) and not (s.data and base.codec.own_template)
+    if not (usual if s.warm_start is None else s.warm_start):
         print(f"No warm start: {_short(s.model)} is the starting policy as it is.")
         return base
     recipe = s.model_dump(mode="json", include=_RECIPE) | {
@@ -135,15 +142,10 @@ def trainable(start: LanguageModel, s: Any) -> LanguageModel:
 
 
 def sampling_for(s: Any, model: LanguageModel) -> Sampling:
-    """The sampling settings. By default a reply stops where its template's next turn would start."""
-    ending = model.codec.render("?")
-    usual = (
-        ["\n"]
-        if ending.endswith("\nAgent:")
-        else ["\nHuman:"]
-        if ending.endswith("\nAssistant:")
-        else []
-    )
+    """The sampling settings. By default a reply stops where its template's turn would end."""
+    last_turn = model.codec.render("?").rpartition("?")[2]
+    ends = {"\nAgent:": "\n", "\nAssistant:": "\nHuman:", "<|im_start|>assistant": "<|im_end|>"}
+    usual = [end for opening, end in ends.items() if opening in last_turn]
     stop = usual if s.stop is None else s.stop
     return Sampling(
         s.max_new_tokens, s.temperature, s.top_k, s.top_p, tuple(stop), s.sample_batch_size

@@ -1,6 +1,5 @@
 """Writing relabelled pairs to disk, in level memory and resumably."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
@@ -13,12 +12,14 @@ from rlhf_nb.maths import bradley_terry_loss, should_flip
 from rlhf_nb.methods import Formula
 from rlhf_nb.methods.relabel import relabel
 from rlhf_nb.models.classifier import Classifier
-from rlhf_nb.records import Row, read_jsonl, save_dataset, split_name
+from rlhf_nb.records import Row, read_jsonl, save_dataset, split_name, write_jsonl
 from rlhf_nb.runs import processes
+from rlhf_nb.runs.checkpoints import read_json
 from rlhf_nb.runs.run import Run
 from rlhf_nb.runs.stage import progress_bar, seed_from
 
 CHUNK = 64  # rows scored together and saved together
+_ADDED = ("score_chosen", "score_rejected", "flipped", "truncated", "trained_on")
 
 
 def fold_of(row: Row, folds: int) -> int:
@@ -33,13 +34,10 @@ def out_of_fold(
     for fold in range(s.folds if s.folds > 1 else 0):
         if inside := [row for row in rows if fold_of(row, s.folds) == fold]:
             model = new_reward_model(s)
-            fit(
-                run,
-                model,
-                [row for row in rows if fold_of(row, s.folds) != fold],
-                f"fold_{fold}",
-                loss,
-            )
+            outside = [row for row in rows if fold_of(row, s.folds) != fold]
+            if not outside:
+                raise InputError("The training rows have too few prompts for folds. Set it to 1.")
+            fit(run, model, outside, f"fold_{fold}", loss)
             texts = [{key: row[key] for key in ("prompt", "chosen", "rejected")} for row in inside]
             verdicts |= zip(
                 map(_key, inside), verdicts_on(model, texts, s.margin, flip), strict=True
@@ -51,10 +49,21 @@ def _key(row: Row) -> tuple[str, ...]:
     return row["prompt"], row["chosen"], row["rejected"]
 
 
+def _making_room(row: Row) -> Row:
+    """The row, with any column that relabelling would overwrite renamed to `source_<name>`."""
+    row = dict(row)
+    for name in (name for name in _ADDED if name in row):
+        spare = f"source_{name}"
+        while spare in row:
+            spare = f"source_{spare}"
+        row[spare] = row.pop(name)
+    return row
+
+
 def verdicts_on(
     model: Classifier, rows: Sequence[Row], margin: float = 0.0, flip: Formula = should_flip
 ) -> list[Row]:
-    """Relabel rows in memory. Chunks do not depend on the number of processes, so nor do scores."""
+    """Relabel rows in memory. Chunks, and so scores, are the same on any number of processes."""
     chunks = [list(rows[i : i + CHUNK]) for i in range(0, len(rows), CHUNK)]
     done = processes.shared(
         lambda mine: list(relabel(model, mine, margin=margin, flip=flip)), chunks
@@ -70,12 +79,13 @@ def relabel_all(
     loss: Formula = bradley_terry_loss,
     flip: Formula = should_flip,
 ) -> Path:
-    """Write `relabelled.jsonl` and the saved dataset `relabelled/`. A resumed run goes on at its row."""
+    """Write `relabelled.jsonl` and the saved dataset `relabelled/`, resuming at its row."""
     s, target = run.settings, run.folder / "relabelled.jsonl"
     trained = set() if s.reward_model else set(map(_key, pairs.splits.train))
     folded = out_of_fold(run, pairs.splits.train, loss, flip)
 
     def verdicts(rows: list[Row]) -> list[Row]:
+        rows = list(map(_making_room, rows))
         scored = zip(map(_key, rows), verdicts_on(model, rows, s.margin, flip), strict=True)
         return [
             row | folded.get(key, {}) | {"trained_on": key in trained and key not in folded}
@@ -86,9 +96,8 @@ def relabel_all(
     files = {split_name(s.split): target}
     if named := eval_rows(s, "pairs"):
         name = split_name(s.eval_split) if s.eval_split else "eval"
-        files[f"{name}_eval" if name in files else name] = other = (
-            run.folder / "relabelled_eval.jsonl"
-        )
+        other = run.folder / "relabelled_eval.jsonl"
+        files[f"{name}_eval" if name in files else name] = other
         _write_rows(run, other, named, None, verdicts)
     sources = [
         Path(n).name if Path(n).is_absolute() else n
@@ -107,13 +116,25 @@ def _write_rows(
     total: int | None,
     verdicts: Callable[[list[Row]], list[Row]],
 ) -> None:
-    """Append to a draft, chunk by chunk. Its name holds the model's hash, so no other model's rows are kept."""
-    records = [
-        json.loads(p.read_bytes())["weights_sha256"]
-        for p in sorted(run.folder.glob("training/*.json"))
-    ]
-    draft = target.with_name(f".{target.stem}.{seed_from(records):x}.draft")
-    done = run.write(lambda: _whole_chunks(draft) if run.settings.resume else _empty(draft))
+    """Append to a draft, chunk by chunk. It is named after the weights that score its rows."""
+    weights = [read_json(p)["weights_sha256"] for p in sorted(run.folder.glob("training/*.json"))]
+    draft = target.with_name(f".{target.stem}.{seed_from(weights):x}.draft")
+    complete = draft.with_suffix(".complete")
+
+    def begin() -> int | None:
+        """The rows that are already done; None for all."""
+        for path in run.folder.glob(f".{target.stem}.*"):
+            if not (run.settings.resume and path in (draft, complete)):
+                path.unlink()
+        return None if complete.exists() and target.exists() else _whole_chunks(draft)
+
+    def end() -> None:
+        draft.replace(target)
+        complete.touch()
+
+    if (done := run.write(begin)) is None:
+        print(f"{target.name} is already complete.")
+        return
     if done:
         print(f"Resuming after row {done}.")
     rest = islice(rows, done, None)
@@ -121,12 +142,7 @@ def _write_rows(
         while part := list(islice(rest, CHUNK * processes.count())):
             run.write(partial(_append, draft, verdicts(part)))
             bar.update(len(part))
-    run.write(lambda: draft.replace(target))
-
-
-def _empty(draft: Path) -> int:
-    draft.write_bytes(b"")
-    return 0
+    run.write(end)
 
 
 def _whole_chunks(draft: Path) -> int:
@@ -142,37 +158,28 @@ def _whole_chunks(draft: Path) -> int:
 
 
 def _append(draft: Path, rows: list[Row]) -> None:
-    try:
-        with draft.open("a", encoding="utf-8", newline="\n") as file:
-            file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
-    except OSError as error:
-        raise InputError(
-            f"Could not write {draft.parent}: {error}. Make room, then resume."
-        ) from error
+    chunk = draft.with_suffix(".chunk")
+    write_jsonl(chunk, rows)
+    with draft.open("ab") as file:
+        file.write(chunk.read_bytes())
+    chunk.unlink()
 
 
 def tally(path: Path) -> dict[str, int]:
-    """Counts over a relabelled file. `longer_*` counts pairs whose chosen reply is the longer one."""
-    counts = dict.fromkeys(
-        (
-            "rows",
-            "flipped",
-            "tied",
-            "unreadable",
-            "truncated",
-            "trained_on",
-            "longer_before",
-            "longer_after",
-        ),
-        0,
-    )
+    """Counts over a relabelled file. `longer_*` counts the pairs whose chosen reply is longer."""
+    counts: dict[str, int] = {}
     for row in read_jsonl(path):
-        unreadable, gap = (
-            row["score_chosen"] is None,
-            len(row["chosen"].strip()) - len(row["rejected"].strip()),
-        )
-        tied = not unreadable and row["score_chosen"] == row["score_rejected"]
-        facts = row | {"rows": 1, "tied": tied, "unreadable": unreadable, "longer_after": gap > 0}
-        facts["longer_before"] = gap < 0 if row["flipped"] else gap > 0
-        counts = {name: n + facts[name] for name, n in counts.items()}
+        unreadable = row["score_chosen"] is None
+        gap = len(row["chosen"].strip()) - len(row["rejected"].strip())
+        facts = {
+            "rows": 1,
+            "flipped": row["flipped"],
+            "tied": not unreadable and row["score_chosen"] == row["score_rejected"],
+            "unreadable": unreadable,
+            "truncated": row["truncated"],
+            "trained_on": row["trained_on"],
+            "longer_before": gap < 0 if row["flipped"] else gap > 0,
+            "longer_after": gap > 0,
+        }
+        counts = {name: counts.get(name, 0) + fact for name, fact in facts.items()}
     return counts

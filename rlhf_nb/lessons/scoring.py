@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rlhf_nb.errors import InputError
 from rlhf_nb.lessons.common import loading
 from rlhf_nb.lessons.pairs import reward_model_from_base
 from rlhf_nb.models.classifier import Classifier
@@ -27,34 +26,32 @@ from rlhf_nb.runs.run import Run
 
 def named_reward(run: Run, spec: str) -> Reward:
     """`file.py:function`, or a rubric file answered by `evaluator`, by default lesson 01's."""
+    return _named_loader(run, spec)()
+
+
+def _named_loader(run: Run, spec: str) -> Callable[[], Reward]:
+    """Every process calls this, since it may run lesson 01. Any of them may then load."""
     if re.search(r"\.py:\w+$", spec):
-        return load_function(spec)
-    if spec.endswith(".py"):
-        raise InputError(f"Name the function too: {spec}:my_reward")
+        return lambda: load_function(spec)
     rubric, s = Rubric.read(spec), run.settings
     source, quantise = getattr(s, "evaluator", None), "none"
     if not source:
         lesson = run.needs("evaluator")
-        source, quantise = lesson / "adapter", finished(lesson)["settings"]["quantise"]
-    options = Loading(s.precision, quantise, "evaluator", max_length=2048)
-    return RubricReward(LanguageModel.load(source, options), rubric)
+        source, quantise = str(lesson / "adapter"), finished(lesson)["settings"]["quantise"]
+    trust = getattr(s, "trust_remote_code", False)
+    options = Loading(s.precision, quantise, "evaluator", max_length=2048, trust_remote_code=trust)
+    return lambda: RubricReward(LanguageModel.load(source, options), rubric)
 
 
-def training_reward(run: Run, rows: Sequence[Row]) -> Reward:
-    """`reward`, else `reward_model`, else one trained from `reward_base`, else lesson 02's model."""
+def _classifier_loader(run: Run, rows: Sequence[Row]) -> Callable[[], Reward]:
     s = run.settings
-    if s.reward:
-        reward = named_reward(run, s.reward)
-        reward(
-            [rows[0]["prompt"]], ["A trial reply."], rows[:1]
-        )  # a faulty one fails before training
-        return reward
     options = loading(
         s,
         precision=s.reward_precision or s.precision,
         quantise="none",
         template="auto",
         max_length=max(s.max_length, 512),
+        attention=None,
         activation_checkpointing=False,
     )
     if s.reward_model:
@@ -63,13 +60,20 @@ def training_reward(run: Run, rows: Sequence[Row]) -> Reward:
         source = str(reward_model_from_base(run, rows))
     else:
         source = reward_model_of(run)
+    return lambda: classifier_reward(Classifier.load(source, options, s.reward_template))
 
-    def load() -> Reward:
-        return classifier_reward(Classifier.load(source, options, s.reward_template))
 
-    return (
-        _on_main(load) if getattr(s, "score_on_main", False) and processes.count() > 1 else load()
-    )
+def training_reward(run: Run, rows: Sequence[Row]) -> Reward:
+    """`reward`, else `reward_model`, else one trained from `reward_base`, else lesson 02's."""
+    s = run.settings
+    if s.judge:
+        _named_loader(run, s.judge)  # a faulty rubric fails before any training
+    load = _named_loader(run, s.reward) if s.reward else _classifier_loader(run, rows)
+    on_main = getattr(s, "score_on_main", False) and processes.count() > 1
+    reward = _on_main(load) if on_main else load()
+    if s.reward:
+        reward([rows[0]["prompt"]], ["A trial reply."], rows[:1])  # as does a faulty function
+    return reward
 
 
 def reward_model_of(run: Run) -> str:
@@ -83,11 +87,12 @@ def _on_main(load: Callable[[], Reward]) -> Reward:
     held: list[Reward] = []
     processes.on_main(lambda: held.append(load()))
 
-    def score(prompts: list[str], replies: list[str]) -> Any:
-        batches = processes.gather((prompts, replies))
+    def score(prompts: list[str], replies: list[str], /, **columns: list[Any]) -> Any:
+        rows = [{key: values[i] for key, values in columns.items()} for i in range(len(replies))]
+        batches = processes.gather((prompts, replies, rows))
         return processes.on_main(lambda: [held[0](*batch) for batch in batches])[processes.rank()]
 
-    return Reward(score, "reward model")
+    return Reward(score, processes.on_main(lambda: held[0].name))
 
 
 def standardised(reward: Reward, rows: Sequence[Row]) -> Reward:

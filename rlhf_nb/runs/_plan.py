@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_nb.errors import InputError, nearest
+from rlhf_nb.runs._conflicts import Incomparable
 from rlhf_nb.runs.course import check_name
 
 
@@ -32,6 +33,30 @@ def distribute(lessons: Sequence[str], given: Mapping[str, Any]) -> dict[str, di
         for lesson in takers:
             plan[lesson][name] = given[key]
     return plan
+
+
+def check_comparable(settings: Any, planned: Mapping[str, Any]) -> None:
+    """Refuse lesson 06 if the ppo and vas runs that it would open are not of one story.
+
+    `planned` holds the settings of those that are about to be run.
+    """
+    from rlhf_nb.runs.settings import profile_defaults
+
+    models = set()
+    for lesson in ("ppo", "vas"):
+        used = (read_metrics(settings.output_dir / lesson) or {}).get("settings", {})
+        if lesson in planned:
+            used = dict(planned[lesson])
+        elif used.get("profile") != settings.profile:  # it would be run first, with its defaults
+            used = profile_defaults(settings.profile, lesson)
+        if own := [name for name in ("data", "reward") if used.get(name)]:
+            raise Incomparable(
+                f"compare needs the support desk, and {lesson} has your own {own[0]}. "
+                "To compare such runs, open the workbench."
+            )
+        models.add(used.get("model"))
+    if len(models) > 1:
+        raise Incomparable("compare needs ppo and vas to start from the same model.")
 
 
 def read_metrics(folder: Path) -> dict[str, Any] | None:

@@ -75,7 +75,7 @@ def save_checkpoint(
     progress: dict[str, Any],
     publish: Callable[[Path], None] | None,
 ) -> None:
-    """Write `step-<n>/`. Older ones keep their weights and lose the optimiser's far larger state."""
+    """Write `step-<n>/`. Older ones keep their weights, and lose the optimiser's larger state."""
     import torch
     from safetensors.torch import save_file
 

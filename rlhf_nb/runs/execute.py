@@ -211,7 +211,7 @@ def _failure(lesson: str, work: Path, kept: Path | None) -> InputError:
     # When one rank fails the others follow; the first failure is the cause.
     error = min(errors, key=lambda error: error["time"])
     where = f"{lesson} (rank {error['rank']})" if error["rank"] else lesson
-    if error["name"] == "InputError":
+    if error["name"] in ("InputError", "Incomparable"):
         return InputError(f"{where}: {error['message']}")
     if error["name"] == "KeyboardInterrupt":
         return InputError(f"{where} was interrupted. Set resume to true to go on.")

@@ -23,6 +23,7 @@ _FREE_ON_RESUME = {
     "save_every",
     "output_dir",
     "push_to",
+    "push_checkpoints",
     "tracker",
     "tracker_project",
     "plain_checkpoints",
@@ -49,15 +50,18 @@ class Folder:
         """Take the folder, and say whether an earlier run goes on in it. If not, that is moved."""
         self._acquire()
         try:
-            earlier = read_json(self.path / "run.json")
-            resuming = bool(settings.get("resume") and earlier)
+            earlier = read_json(self.path / "run.json") if settings.get("resume") else {}
+            resuming = bool(earlier) and not self._unused()
             if resuming:
                 _refuse_changes(earlier, settings, used, processes)
-                (self.path / "metrics.json").unlink(missing_ok=True)
-            elif self.path.exists():
+            elif self.path.exists() and not self._unused():
                 names = (self.path.with_name(f"{self.path.name}.{n}") for n in count(1))
                 moved = self.path.rename(next(name for name in names if not name.exists()))
                 print(f"The earlier run is now in {moved.name}/.")
+            if settings.get("resume") and not resuming:
+                print(
+                    f"There is nothing to resume in {self.path.name}/, so this run starts afresh."
+                )
             used = (earlier["used"] if resuming else {}) | used
             facts = {
                 "owner": self.owner,
@@ -70,6 +74,9 @@ class Folder:
             self.release()
             raise
         return resuming
+
+    def _unused(self) -> bool:
+        return self.path.is_dir() and {p.name for p in self.path.iterdir()} <= {"run.json"}
 
     def claim(self) -> None:
         self._acquire()
@@ -114,9 +121,10 @@ def _refuse_changes(
 
 
 def fingerprint(path: Path) -> str:
-    """A short hash of a file, or of the files directly in a folder. Large ones are sampled."""
+    """A short hash of a file, a model or a saved dataset. Files over 64 MB are sampled."""
     digest = hashlib.sha256()
-    for file in sorted(p for p in (path.iterdir() if path.is_dir() else [path]) if p.is_file()):
+    files = [*path.iterdir(), *path.glob("*/data-*.arrow")] if path.is_dir() else [path]
+    for file in sorted(p for p in files if p.is_file()):
         size = file.stat().st_size
         digest.update(str(size).encode())
         with file.open("rb") as stream:
@@ -135,7 +143,7 @@ def finished(folder: Path) -> dict[str, Any]:
 
 
 def stale_inputs(folder: Path) -> list[str]:
-    """The earlier lessons that have been run again, with another result, since this one used them."""
+    """The earlier lessons that have had another result since this one used them."""
     return [
         name.removeprefix("lesson ")
         for name, was in finished(folder).get("used", {}).items()

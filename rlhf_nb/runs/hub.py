@@ -12,6 +12,8 @@ from typing import Any, Literal
 from rlhf_nb.errors import InputError
 
 Kind = Literal["model", "dataset"]
+# What a checkpoint holds beside its model. progress.json quotes the training prompts.
+_TRAINING_FILES = ["state.pt", "weights.safetensors", "progress.json"]
 
 
 def write_card(folder: Path, *, kind: Kind, title: str, facts: Mapping[str, Any]) -> Path:
@@ -75,7 +77,7 @@ def push(folder: Path, repo_id: str, *, kind: Kind, private: bool = True) -> str
             repo_type=kind,
             folder_path=folder,
             commit_message="Upload from rlhf-nb",
-            ignore_patterns=[".*", "checkpoints/*"],
+            ignore_patterns=[".*", "checkpoints/*", *_TRAINING_FILES],
         )
     except Exception as error:  # HTTP, the transfer library and the disk each have their own
         retry = [

@@ -5,6 +5,7 @@ import json
 import os
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from IPython import get_ipython
@@ -40,7 +41,8 @@ def start(lesson: str) -> Run:
         _undo.pop()()
     shell = get_ipython()
     InputError._render_traceback_ = lambda error: [f"InputError: {error}"]  # type: ignore[attr-defined]
-    run = Run(lesson, parameters(lesson))
+    given = parameters(lesson)
+    run = Run(lesson, given)
     timers: list[threading.Timer] = []
 
     def before_cell(*_: object) -> None:
@@ -50,6 +52,9 @@ def start(lesson: str) -> Run:
     def after_cell(result: Any) -> None:
         if result and isinstance(result.error_in_exec, NameError):
             print(_cell_to_run(lesson, result.error_in_exec.name or ""))
+        cell = (result and result.info.raw_cell) or ""
+        if cell.startswith("# Parameters") and parameters(lesson) != given:
+            print(f'To use these, run the notebook on from the cell with `start("{lesson}")`.')
         if "RLHF_NB_HEADLESS" not in os.environ:  # an idle kernel must not block other runs
             timers.append(threading.Timer(_IDLE_SECONDS, run.release))
             timers[-1].daemon = True
@@ -57,9 +62,7 @@ def start(lesson: str) -> Run:
 
     for event, callback in (("pre_run_cell", before_cell), ("post_run_cell", after_cell)):
         shell.events.register(event, callback)
-        _undo.append(
-            lambda event=event, callback=callback: shell.events.unregister(event, callback)
-        )  # type: ignore[misc]
+        _undo.append(partial(shell.events.unregister, event, callback))
     _undo.extend([run.release, before_cell])
     return run
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.runs import processes
+from rlhf_nb.runs._plan import check_comparable
 from rlhf_nb.runs.checkpoints import atomic, read_json, write_json
 from rlhf_nb.runs.folder import FORMAT, Folder, fingerprint, finished, stale_inputs
 from rlhf_nb.runs.hub import check_push, push, write_card
@@ -23,26 +24,8 @@ if TYPE_CHECKING:
     from rlhf_nb.runs.stage import Stage
 
 T = TypeVar("T")
-_LIBRARIES = (
-    "rlhf-nb",
-    "torch",
-    "transformers",
-    "trl",
-    "peft",
-    "accelerate",
-    "datasets",
-    "bitsandbytes",
-)
-_INPUTS = (
-    "model",
-    "reward_model",
-    "value_model",
-    "evaluator",
-    "data",
-    "eval_data",
-    "reward",
-    "judge",
-)
+_LIBRARIES = "rlhf-nb torch transformers trl peft accelerate datasets bitsandbytes".split()
+_INPUTS = "model reward_model reward_base value_model evaluator data eval_data reward judge".split()
 
 
 class Run:
@@ -52,13 +35,18 @@ class Run:
         self.lesson, self.settings = lesson, resolve(lesson, parameters or {})
         if getattr(self.settings, "push_to", None):
             check_push(self.settings.push_to)
+        if lesson == "compare":
+            check_comparable(self.settings, {})
         self.folder: Path = self.settings.output_dir / lesson
+        self._failed_push: InputError | None = None
         self._started, self._waited = time.perf_counter(), 0.0
         self._tracker = Tracker(self.settings, self.folder)
         self._folder = Folder(self.folder)
         settings = self.settings.model_dump(mode="json")
         self.resuming = processes.on_main(
-            lambda: self._folder.open(settings, _local_inputs(settings), processes.count())
+            lambda: self._folder.open(
+                settings, _local_inputs(settings, self.folder), processes.count()
+            )
         )
 
     def __repr__(self) -> str:
@@ -69,7 +57,12 @@ class Run:
 
         def locked() -> T:
             self._folder.claim()
-            return work()
+            try:
+                return work()
+            except OSError as error:
+                raise InputError(
+                    f"Could not write in {self.folder}: {error}. Mend that, then resume."
+                ) from error
 
         return processes.on_main(locked)
 
@@ -131,13 +124,12 @@ class Run:
         """Begin a stretch of training, or go on with it if the run is resuming."""
         from rlhf_nb.runs.stage import Stage
 
-        def clear() -> None:  # the cell is being run again
-            (self.folder / "metrics.json").unlink(missing_ok=True)
-            if not self.settings.resume:
-                shutil.rmtree(self.folder / "checkpoints" / name, ignore_errors=True)
-
-        self.write(clear)
-        return Stage(self, name, optimiser, steps, steps_per_batch, state)
+        if not self.settings.resume:  # the cell may be running for a second time
+            self.write(lambda: shutil.rmtree(self.folder / "checkpoints" / name, True))
+        stage = Stage(self, name, optimiser, steps, steps_per_batch, state)
+        if stage.step < steps:  # until now, a finished run was still as it finished
+            self.write(lambda: (self.folder / "metrics.json").unlink(missing_ok=True))
+        return stage
 
     def log(self, stage: str, stats: dict[str, Any]) -> None:
         if processes.rank() == 0:
@@ -172,9 +164,14 @@ class Run:
 
         self.write(work)
         self.release()
+        if self._failed_push:
+            raise self._failed_push
 
     def push(self, name: str, kind: Any = "model") -> None:
-        """Give a saved result its card and, if `push_to` is set, send it to the Hub."""
+        """Give a saved result its card and, if `push_to` is set, send it to the Hub.
+
+        A failure does not stop the run: `finish` raises it, once all is saved.
+        """
         s, folder = self.settings, self.folder / name
         named = {key: getattr(s, key, None) for key in _INPUTS}
         facts = {key: _public(value) for key, value in named.items() if value}
@@ -185,7 +182,12 @@ class Run:
             if s.push_to:
                 print(f"Pushed to {push(folder, s.push_to, kind=kind)}")
 
-        processes.on_main(work)
+        try:
+            self._failed_push = None
+            self.write(work)
+        except InputError as error:
+            self._failed_push = error
+            print(error)
 
     def release(self) -> None:
         """Let go of the folder's lock. The next write takes it again."""
@@ -198,14 +200,17 @@ def _public(value: str | list[str]) -> str:
     return ", ".join(Path(v).name if Path(v).is_absolute() else v for v in values)
 
 
-def _local_inputs(settings: dict[str, Any]) -> dict[str, str]:
+def _local_inputs(settings: dict[str, Any], folder: Path) -> dict[str, str]:
+    """A fingerprint for each setting that names something on this machine."""
     used = {}
     for name in _INPUTS:
         value = settings.get(name) or []
-        paths = [
-            Path(re.sub(r"(?<=\.py):\w+$", "", v))
-            for v in ([value] if isinstance(value, str) else value)
-        ]
+        named = [value] if isinstance(value, str) else value
+        paths = [Path(re.sub(r"(?<=\.py):\w+$", "", each)) for each in named]
+        if any(path.is_relative_to(folder) for path in paths):
+            raise InputError(
+                f"{name} lies in {folder}, which this run would replace. Choose another output_dir."
+            )
         if prints := [fingerprint(path) for path in paths if path.is_absolute()]:
             used[name] = "+".join(prints)
     return used

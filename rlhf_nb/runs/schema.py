@@ -96,6 +96,8 @@ class Training(Settings):
     """The tracker's project name."""
     push_to: Name | None = None
     """A private Hub repository that receives the result."""
+    push_checkpoints: bool = False
+    """With `push_to`, also send the model at each checkpoint, as a commit."""
 
 
 class Generating(Training):

@@ -1,6 +1,7 @@
 """From a profile and a user's parameters to checked settings."""
 
 import json
+import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from pydantic import ValidationError
 
 from rlhf_nb.errors import InputError, nearest
 from rlhf_nb.runs import schema
+from rlhf_nb.runs._conflicts import check_together
 from rlhf_nb.runs.course import course_root
 from rlhf_nb.runs.schema import Settings
 
@@ -33,6 +35,17 @@ _MODELS = ("model", "reward_model", "reward_base", "value_model", "evaluator", "
 _PATHS = (*_MODELS, "data", "eval_data", "reward", "judge")
 _LISTS = ("data_weights", "lora_targets", "stop", "strengths", "best_of", "adam_betas")
 _OF_THE_DATA = ("split", "eval_data", "eval_split", "data_weights", "columns")
+_SCHEDULE = ("final_learning_rate", "schedule_steps")
+# A profile's defaults that fit only its own run: the user's setting, and those that it voids.
+_VOIDS = {
+    "data": (*_OF_THE_DATA, *_SCHEDULE),
+    "eval_data": ("eval_split",),
+    "learning_rate": _SCHEDULE,
+    "passes": ("steps", *_SCHEDULE),
+    "examples": ("steps", *_SCHEDULE),
+    "reward": ("reward_model", "reward_base"),
+    "reward_model": ("reward_base",),
+}
 
 
 def profile_defaults(profile: str, lesson: str) -> dict[str, Any]:
@@ -62,28 +75,34 @@ def resolve(lesson: str, given: Mapping[str, Any]) -> Any:
     kind = LESSONS[lesson]
     values = {name: value for name, value in given.items() if value is not None}
     values = _overrides(lesson, values.pop("overrides", {})) | values
-    for name in values.keys() - kind.model_fields.keys():
-        close = nearest(name, kind.model_fields)
+    for name in sorted(values.keys() - kind.model_fields.keys()):
+        close = nearest(name, [*kind.model_fields, "overrides"])
         raise InputError(f"{lesson} has no setting {name!r}. Did you mean {close!r}?")
     values = {name: _parse(lesson, name, value) for name, value in values.items()}
     profile = values.get("profile", "laptop")
-    defaults = profile_defaults(profile, lesson) | {"output_dir": course_root() / "runs" / profile}
-    if "data" in values:  # these describe the profile's data, not the user's
-        defaults = {k: v for k, v in defaults.items() if k not in _OF_THE_DATA}
-    if values.get("passes") or values.get("examples"):
-        defaults.pop("steps", None)
-    if values.get("beta") in (0, "0", "0.0"):  # no KL term, so nothing for the controller to do
-        defaults.pop("kl_target", None)
-    if values.get("reward"):
-        defaults.pop("reward_model", None)
-    values = defaults | values
-    values["output_dir"] = Path(str(values["output_dir"])).expanduser().resolve()
+    values = _defaults(profile, lesson, values) | values
+    if values.get("output_dir") in (None, ""):
+        values["output_dir"] = course_root() / "runs" / profile
+    values["output_dir"] = Path(os.path.expanduser(str(values["output_dir"]))).resolve()
     try:
         settings = kind(**values)
     except ValidationError as error:
         raise InputError(" ".join(map(_explain, error.errors()))) from None
-    _check_together(settings)
+    check_together(settings)
     return settings
+
+
+def _defaults(profile: str, lesson: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The profile's defaults, less those that the user's settings make wrong."""
+    defaults = profile_defaults(profile, lesson)
+    void = {name for key in given if given[key] or key == "data" for name in _VOIDS.get(key, ())}
+    if given.get("beta") in (0, "0", "0.0"):  # no KL term, so nothing for the controller to do
+        void.add("kl_target")
+    if os.path.isfile(f"{given.get('reward_model')}/reward_model.json"):  # it knows its template
+        void.add("reward_template")
+    if "model" in given and lesson == "vas":  # the profile's template is its own model's
+        void.add("template")
+    return {name: value for name, value in defaults.items() if name not in void}
 
 
 def _overrides(lesson: str, overrides: Any) -> dict[str, Any]:
@@ -98,10 +117,11 @@ def _overrides(lesson: str, overrides: Any) -> dict[str, Any]:
         flat |= {f"{key}.{k}": v for k, v in value.items()} if nested else {key: value}
     mine = {}
     for key, value in flat.items():
-        owner, _, name = key.rpartition(".")
+        owner, _, name = str(key).rpartition(".")
         valid = [f"{each}.{field}" for each, kind in LESSONS.items() for field in kind.model_fields]
         if owner and key not in valid:
-            raise InputError(f"There is no setting {key!r}. Did you mean {nearest(key, valid)!r}?")
+            close = nearest(str(key), valid)
+            raise InputError(f"There is no setting {key!r}. Did you mean {close!r}?")
         if owner in ("", lesson):
             mine[name] = value
     return mine
@@ -127,7 +147,7 @@ def _parse(lesson: str, name: str, value: Any) -> Any:
     many = name in _LISTS or (lesson, name) == ("evaluator", "data")
     if isinstance(value, str) and (name == "columns" or (many and value.startswith("["))):
         value = _json(name, value)
-    elif many and isinstance(value, str) and name != "stop" and not Path(value).exists():
+    elif many and isinstance(value, str) and name != "stop" and not os.path.exists(value):
         value = [part.strip() for part in value.split(",")]
     elif many and not isinstance(value, list | tuple):
         value = [value]
@@ -143,13 +163,24 @@ def _locate(name: str, value: Any) -> Any:
     value, function = str(value), ""
     if name in ("reward", "judge") and (match := re.fullmatch(r"(.+\.py)(:\w+)", value)):
         value, function = match.groups()
-    path = Path(value).expanduser()
-    if path.exists():
+    path = Path(os.path.expanduser(value))
+    if os.path.exists(path):
+        if name in ("reward", "judge") and path.suffix == ".py":
+            _check_function(name, path, function.removeprefix(":"))
         return f"{path.resolve()}{function}"
     is_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", value) and name not in ("reward", "judge")
     if not is_id or path.suffix in (".json", ".jsonl", ".csv", ".tsv", ".txt", ".parquet", ".gz"):
         raise InputError(f"{name} is {value}, but there is no such file or folder.")
     return value
+
+
+def _check_function(name: str, path: Path, function: str) -> None:
+    """Catch a misspelt function now, without running its file, which may load a model."""
+    text = path.read_text(encoding="utf-8", errors="replace")
+    if function not in re.findall(r"\w+", text) and not (function and "import *" in text):
+        close = nearest(function, re.findall(r"^def (\w+)", text, re.M) or ["my_reward"])
+        fault = f"has no function {function!r}" if function else "needs its function's name too"
+        raise InputError(f"{name}: {path} {fault}. Did you mean {path.name}:{close}?")
 
 
 def _explain(error: Any) -> str:
@@ -159,57 +190,3 @@ def _explain(error: Any) -> str:
         options = re.findall(r"'(\w+)'", error["ctx"]["expected"])
         message += f" Did you mean {nearest(str(error['input']), options)!r}?"
     return message
-
-
-def _check_together(s: Settings) -> None:
-    def refuse(condition: object, message: str) -> None:
-        if condition:
-            raise InputError(message)
-
-    if isinstance(s, schema.Training):
-        refuse(
-            s.quantise != "none" and not s.lora_rank and not getattr(s, "reward_model", None),
-            "Quantised weights train only through LoRA: set lora_rank above 0, or quantise to none.",
-        )
-        refuse(s.split and not s.data, "split chooses a part of data, which is not set.")
-    if isinstance(s, schema.Generating):
-        refuse(
-            s.max_new_tokens + 2 > s.max_length,
-            f"max_new_tokens ({s.max_new_tokens}) leaves no room in max_length ({s.max_length}).",
-        )
-    if isinstance(s, schema.Policy):
-        refuse(s.reward and s.reward_model, "Give reward or reward_model, not both.")
-        refuse(
-            s.data and not (s.reward or s.reward_model or getattr(s, "reward_base", None)),
-            "With your own data, set reward or reward_model: lesson 02's model knows only the support desk.",
-        )
-    if isinstance(s, schema.PPO):
-        refuse(
-            s.top_k or s.top_p < 1,
-            "PPO must score the distribution that it samples: leave top_k at 0 and top_p at 1.",
-        )
-        refuse(
-            s.kl_target and not s.beta,
-            "kl_target cannot act while beta is 0. Set kl_target to null.",
-        )
-    if isinstance(s, schema.VAS):
-        size = s.minibatch_size or s.batch_size
-        refuse(
-            s.batch_size % size,
-            f"batch_size ({s.batch_size}) must be a multiple of minibatch_size ({size}).",
-        )
-        updates = s.epochs * s.batch_size // size
-        refuse(
-            s.steps and s.steps % updates,
-            f"steps must be a multiple of the {updates} updates that a batch gives.",
-        )
-    if isinstance(s, schema.Evaluator) and s.data_weights:
-        refuse(
-            len(s.data_weights) != (len(s.data) if s.data else 4),
-            "data_weights needs one weight for each source in data (the course's own has four).",
-        )
-    if isinstance(s, schema.Relabel):
-        refuse(
-            s.reward_model and s.folds > 1,
-            "folds trains models, so it cannot go with reward_model.",
-        )

@@ -23,7 +23,6 @@ from tqdm import tqdm
 from rlhf_nb.errors import InputError
 from rlhf_nb.runs import processes
 from rlhf_nb.runs.checkpoints import (
-    atomic,
     checkpoints,
     load_weights,
     read_json,
@@ -187,26 +186,30 @@ class Stage:
         self.run.log(self.name, self.history[-1] | {"seconds": seconds})
 
     def _evaluate(self, evaluate: Callable[[], Stats]) -> None:
-        result = {"step": self.step, **evaluate()}
+        # The first process's result counts for all, in case a reward is noisy.
+        result = processes.gather({"step": self.step, **evaluate()})[0]
+        shown = [f"  {s['reward']:.3f} {s['reply']!r}" for s in result.get("samples", ())]
+        tqdm.write("\n".join([f"Step {self.step}: reward {result['reward']:.3f}", *shown]))
         if all(result["reward"] > earlier["reward"] for earlier in self.evaluations):
-            self.run.write(lambda: self._publish(self.folder / "best"))
+            self.run.save(self.optimiser.model, f"checkpoints/{self.name}/best")
         self.evaluations.append(result)
         self.run.log(f"{self.name}_evaluation", result)
 
-    def _publish(self, target: Path) -> None:
-        model: Any = self.optimiser.model
-        with atomic(target) as draft:
-            model.save(draft)
-
     def _save(self) -> None:
         model: Any = self.optimiser.model
-        publish = model.save if getattr(self.run.settings, "plain_checkpoints", False) else None
+        s = dict(self.run.settings)
+        # Only the stage that gives the lesson's result: not a warm start or a demonstration.
+        main = self.name in ("evaluator", "ppo", "value_model", "oaif")
+        push = main and s.get("push_to") and s.get("push_checkpoints")
+        publish = model.save if push or s.get("plain_checkpoints") else None
         state = {name: part.state_dict() for name, part in self._state.items()}
         self.run.write(
             lambda: save_checkpoint(
                 self.folder, self.step, self.optimiser.weights, state, self.progress(), publish
             )
         )
+        if push:
+            self.run.push(f"checkpoints/{self.name}/step-{self.step}")
 
     def progress(self) -> dict[str, Any]:
         kept = ("history", "details", "evaluations", "seconds")

@@ -1,5 +1,6 @@
 """Logging to TensorBoard or Weights & Biases, through Accelerate's trackers."""
 
+import json
 import os
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,11 +13,8 @@ class Tracker:
     """Does nothing unless the `tracker` setting asks for one. It starts at the first step."""
 
     def __init__(self, settings: Any, folder: Path) -> None:
-        self.kind, self.settings, self.folder = (
-            getattr(settings, "tracker", "none"),
-            settings,
-            folder,
-        )
+        self.kind = getattr(settings, "tracker", "none")
+        self.settings, self.folder = settings, folder
         self._tracker: Any = None
         if self.kind != "none" and not find_spec(self.kind):
             raise InputError(f"tracker={self.kind} needs `pip install {self.kind}`.")
@@ -28,7 +26,10 @@ class Tracker:
         numbers = {f"{stage}/{k}": v for k, v in stats.items() if isinstance(v, int | float)}
         samples = stats.get("samples")
         if self.kind == "tensorboard":
-            self._tracker.log(numbers, step=stats["step"])
+            # It reads text as Markdown, where an indented line is shown as it is.
+            lines = [f"    {json.dumps(sample, ensure_ascii=False)}" for sample in samples or ()]
+            text = {f"{stage}/samples": "\n".join(lines)} if lines else {}
+            self._tracker.log(numbers | text, step=stats["step"])
             return
         # W&B drops a step lower than the last one, and each stage counts from 1.
         self._tracker.run.define_metric(f"{stage}/*", step_metric=f"{stage}/step")
