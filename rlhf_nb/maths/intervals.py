@@ -16,10 +16,10 @@ def mean_interval(
     Values of one group, such as two replies to one prompt, are not independent, so the error is
     taken over groups. For a paired gain, pass `after - before`. One group gives NaN ends.
     """
-    x = torch.as_tensor(values).cpu().double()
+    x = torch.as_tensor(values, dtype=torch.float64).cpu()
     mean = x.mean().item()
     residuals: dict[Hashable, float] = defaultdict(float)
-    for group, value in zip(groups or range(len(x)), x.tolist(), strict=True):
+    for group, value in zip(range(len(x)) if groups is None else groups, x.tolist(), strict=True):
         residuals[group] += value - mean
     n = len(residuals)
     if n < 2:

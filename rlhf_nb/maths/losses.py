@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from rlhf_nb.errors import InputError
 from rlhf_nb.maths.masking import masked_mean
 
 
@@ -100,5 +101,7 @@ def dpo_variant_loss(
         return torch.relu(1 - beta * margin).mean()
     if loss_type == "ipo":
         return ((margin - 1 / (2 * beta)) ** 2).mean()
+    if loss_type != "sigmoid":
+        raise InputError(f"loss_type must be sigmoid, hinge or ipo, not {loss_type!r}.")
     right, wrong = F.logsigmoid(beta * margin), F.logsigmoid(-beta * margin)
     return -((1 - label_smoothing) * right + label_smoothing * wrong).mean()

@@ -1,6 +1,7 @@
 """Relabelling: replacing the labels of preference pairs with a reward model's verdicts."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
@@ -32,13 +33,8 @@ def relabel(
 def _verdict(row: Row, scores: torch.Tensor, flipped: bool, truncated: bool) -> Row:
     """A pair with a score that is not a number keeps its label, and gets no scores."""
     readable = bool(scores.isfinite().all())
-    sides = list(
-        zip(
-            (row["chosen"], row["rejected"]),
-            scores.tolist() if readable else [None] * 2,
-            strict=True,
-        )
-    )
+    numbers: list[Any] = scores.tolist() if readable else [None, None]
+    sides = [(row["chosen"], numbers[0]), (row["rejected"], numbers[1])]
     (chosen, high), (rejected, low) = sides[::-1] if flipped and readable else sides
     verdict = {"chosen": chosen, "rejected": rejected, "score_chosen": high, "score_rejected": low}
     return row | verdict | {"flipped": flipped and readable, "truncated": truncated}

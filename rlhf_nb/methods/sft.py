@@ -29,9 +29,8 @@ def sft(
         total = 0.0
         for part, share in optimiser.micro_batches(batch.mask.sum(dim=1)):
             piece = batch[part]
-            total += optimiser.backward(
-                share * loss(model.logprobs(piece, pick=logprobs), piece.mask)
-            )
+            mean = loss(model.logprobs(piece, pick=logprobs), piece.mask)
+            total += optimiser.backward(share * mean)
         stats = {"loss": sum(processes.gather(total)), "learning_rate": optimiser.learning_rate}
         optimiser.step()
         yield stats

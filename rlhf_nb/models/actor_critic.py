@@ -33,7 +33,7 @@ class ActorCritic(nn.Module):
         self, samples: Samples, temperature: float = 1.0
     ) -> tuple[Float[Tensor, "batch time"], Float[Tensor, "batch time"]]:
         """Each reply token's log-probability, and the value of the state before it."""
-        hidden = self.policy.hidden(samples).to(self.policy.device)
+        hidden = self.policy.hidden(samples)
         values = self.value_head(hidden.float()).squeeze(-1).where(samples.mask, 0.0)
         return self.policy.logprobs(samples, temperature, hidden=hidden), values
 

@@ -5,19 +5,29 @@ stays exactly as it was: it is the reference, and the "before" of every comparis
 """
 
 import copy
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
 from torch import nn
 
 from rlhf_nb.errors import InputError
 
 
 def share_weights(model: nn.Module, own: Sequence[nn.Module] = ()) -> Any:
-    """A copy of the model's structure, with trainable float32 weights of its `own` in some modules."""
+    """A copy of the model's structure, whose `own` modules get trainable float32 weights."""
+    if any(weight.requires_grad for weight in model.parameters()):
+        raise InputError("This model is itself being trained. Save it, and start from its folder.")
     shared: dict[int, object] = {id(t): t for t in (*model.parameters(), *model.buffers())}
+    for module in model.modules():
+        # bitsandbytes keeps a weight's scales here. For int8 it moves them here on first use.
+        for scales in (vars(module).get("state"), vars(module).get("quant_state")):
+            shared[id(scales)] = scales
     for weight in (weight for module in own for weight in module.parameters()):
         if not weight.is_floating_point():
             raise InputError("Quantised weights train only through LoRA: set lora_rank above 0.")
@@ -33,11 +43,14 @@ def add_lora(
     `targets` names linear layers; `all-linear` is every one but the output head.
     """
     model = share_weights(model)
-    head = model.get_output_embeddings() or getattr(model, "score", None)
+    # What the checkpoint lacked, such as a reward head and its pooler, trains and is saved whole.
+    new = sorted({name.rpartition(".")[0] for name in getattr(model, "missing_weights", [])})
     linear = {
         name.rpartition(".")[2]: module
-        for name, module in model.named_modules()
+        for path, module in model.named_modules()
+        for name in [path.removesuffix(".base_layer")]
         if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+        if ".lora_" not in name and name not in new
     }
     names = set(targets) - {"all-linear"}
     if unknown := names - set(linear):
@@ -46,9 +59,63 @@ def add_lora(
             f"are {', '.join(sorted(linear))}. Use those, or all-linear."
         )
     if "all-linear" in targets:
-        names |= {name for name, module in linear.items() if module is not head}
-    task = task or ("SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM")
-    config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=sorted(names), task_type=task)
-    with torch.random.fork_rng(devices=[]):
+        head = model.get_output_embeddings()
+        heads = {"score", "classifier"}
+        heads |= {name for name, module in model.named_children() if module is head}
+        names |= set(linear) - heads
+    config = LoraConfig(
+        r=rank,
+        lora_alpha=alpha,
+        target_modules=sorted(names),
+        modules_to_save=new or None,
+        task_type=task or ("SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"),
+    )
+    with torch.random.fork_rng(devices=[]), _quietly():
         torch.manual_seed(seed)
-        return get_peft_model(model, config)
+        model = get_peft_model(model, config)
+    _use_every_adapter(model)
+    return model
+
+
+def load_lora(model: Any, folder: Path, *, merge: bool) -> Any:
+    """The model with a saved adapter built in.
+
+    Merging into quantised weights would round the adapter away, so there it stays beside them.
+    """
+    name = f"saved{max((len(layer.lora_A) for layer in lora_layers(model)), default=0)}"
+    with torch.random.fork_rng(devices=[]), _quietly():
+        wrapped = PeftModel.from_pretrained(model, str(folder), adapter_name=name)
+        if merge:
+            _untie(wrapped.get_base_model())
+        model = wrapped.merge_and_unload(safe_merge=True) if merge else wrapped.get_base_model()
+    vars(model).pop("peft_config", None)  # so that a new adapter is saved without this one
+    _use_every_adapter(model)
+    return model
+
+
+def _untie(model: Any) -> None:
+    """Give an adapted output head its own weights, or merging would change the embeddings too."""
+    head = model.get_output_embeddings()
+    if isinstance(head, LoraLayer) and head.weight is model.get_input_embeddings().weight:
+        head.base_layer.weight = nn.Parameter(head.weight.clone(), requires_grad=False)
+        model.config.tie_word_embeddings = False
+
+
+def lora_layers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, LoraLayer)]
+
+
+def _use_every_adapter(model: nn.Module) -> None:
+    """PEFT switches older adapters off when it adds one. Only the new one, `default`, trains."""
+    for layer in lora_layers(model):
+        layer.set_adapter(list(layer.lora_A))
+        for name, weight in layer.named_parameters():
+            weight.requires_grad_(".default." in name)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """PEFT warns of tied heads, stacked adapters and Conv1D layers, all of which are meant."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(tie_word_embeddings|a second time|fan_in_fan_out)")
+        yield

@@ -7,20 +7,27 @@ from typing import Any, Self
 
 import torch
 from jaxtyping import Float
-from safetensors import safe_open
+from peft import load_peft_weights
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.models.adapters import add_lora, share_weights
-from rlhf_nb.models.download import fetch
-from rlhf_nb.models.loading import Loading, adapter_base, load_transformer, save_transformer
+from rlhf_nb.models.loading import (
+    Loading,
+    adapter_base,
+    load_transformer,
+    locate,
+    save_transformer,
+    unreadable,
+)
 from rlhf_nb.models.network import Network
 from rlhf_nb.models.samples import Samples
 from rlhf_nb.records import turns
 from rlhf_nb.runs.checkpoints import read_json, write_json
 
 _DEFAULT_TEMPLATE = "{prompt} {reply}"
+_HEAD = r"(score|classifier|classifier\.out_proj)\.weight"
 
 
 class Classifier(Network):
@@ -33,37 +40,34 @@ class Classifier(Network):
                 f"reward_template must be chat or hold {{reply}}, unlike {template!r}."
             )
         self.template = template
-        self.model.config.pad_token_id = self.codec.tokenizer.pad_token_id
+        # The model's own pad id comes first: it decides which token was read in training.
+        config, tokenizer = self.model.config, self.codec.tokenizer
+        if getattr(config, "pad_token_id", None) in range(len(tokenizer)):
+            tokenizer.pad_token_id = config.pad_token_id
+        config.pad_token_id = tokenizer.pad_token_id
 
     @classmethod
     def load(
         cls, name: str | Path, loading: Loading | None = None, template: str | None = None
     ) -> Self:
         """A trained reward model. Anything whose head would be random is refused."""
-        folder = fetch(str(name))
-        adapter = adapter_base(folder) is not None
-        if adapter:
-            with safe_open(folder / "adapter_model.safetensors", "pt") as file:
-                heads = [
-                    file.get_slice(k).get_shape()[0]
-                    for k in file.keys()
-                    if re.search(r"(score|classifier)\.weight", k)
-                ]  # noqa: SIM118
-            if heads != [1]:
-                raise InputError(f"{name} is no reward model: this adapter has no one-output head.")
+        loading = loading or Loading()
+        folder = locate(str(name), loading)
+        with unreadable(name):
+            adapter = load_peft_weights(str(folder), "cpu") if adapter_base(folder) else {}
+        heads = [len(w) for key, w in adapter.items() if re.search(_HEAD, key)]
+        if adapter and heads != [1]:
+            raise InputError(f"{name} is no reward model: this adapter has no one-output head.")
         config = {"num_labels": 1} if adapter else {}
-        parts = load_transformer(
-            str(name), loading or Loading(), AutoModelForSequenceClassification, **config
-        )
-        if parts[0].missing_weights and not adapter:
+        parts = load_transformer(str(name), loading, AutoModelForSequenceClassification, **config)
+        random = [w for w in parts[0].missing_weights if f"base_model.model.{w}" not in adapter]
+        if random:
             raise InputError(
-                f"{name} is no reward model: it has no trained head ({parts[0].missing_weights[0]}), "
-                "so its scores would be random. Give it to the relabel lesson as `model` to train one."
+                f"{name} is no reward model: it has no trained head ({random[0]}), so its scores "
+                "would be random. Give it to the relabel lesson as `model` to train one."
             )
-        if parts[0].config.num_labels != 1:
-            raise InputError(
-                f"{name} is no reward model: it has {parts[0].config.num_labels} labels, not one output."
-            )
+        if (labels := parts[0].config.num_labels) != 1:
+            raise InputError(f"{name} is no reward model: it has {labels} labels, not one output.")
         saved = read_json(folder / "reward_model.json").get("template", _DEFAULT_TEMPLATE)
         return cls(*parts, template=template or saved)
 
@@ -79,7 +83,10 @@ class Classifier(Network):
         targets: Sequence[str] = ("all-linear",),
         seed: int = 0,
     ) -> Self:
-        """A pretrained model under a new head that scores everything 0. Rank 0 trains all but the embeddings."""
+        """A pretrained model under a new head that scores everything 0.
+
+        Rank 0 trains every weight but the embeddings.
+        """
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             model, *rest = load_transformer(
@@ -139,9 +146,8 @@ class Classifier(Network):
         tokenizer = self.codec.tokenizer
         if self.template == "chat":
             messages = [*turns(prompt), {"role": "assistant", "content": reply}]
-            return tokenizer.apply_chat_template(messages, tokenize=False), len(
-                self.codec.render(prompt)
-            )
+            text = tokenizer.apply_chat_template(messages, tokenize=False)
+            return text, len(self.codec.render(prompt))
         slots = {"prompt": prompt, "eos": tokenizer.eos_token or ""}
         before, after = (
             re.sub(r"\{(prompt|eos)\}", lambda m: slots[m[1]], part)
@@ -153,18 +159,22 @@ class Classifier(Network):
         """Equal sequences get exactly equal scores."""
         distinct = {ids: i for i, ids in enumerate(dict.fromkeys(map(tuple, sequences)))}
         unique = [list(ids) for ids in distinct]
-        if head := getattr(self.transformer, "score", None):  # encoders pool in their own ways
-            hidden = self.read(unique, [1] * len(unique))[:, 0]
+        if head := getattr(self.transformer, "score", None):
+            hidden = self.read([self._unpadded(ids) for ids in unique], [1] * len(unique))[:, 0]
             with self.autocast():
                 scores = head(hidden)
-        else:
-            pad, parts = Samples([], self.device).pad, []
-            for start in range(0, len(unique), 8):
-                batch = unique[start : start + 8]
-                with self.autocast():
-                    mask = pad([[1] * len(ids) for ids in batch], torch.long)
-                    parts.append(
-                        self.model(input_ids=pad(batch, torch.long), attention_mask=mask).logits
-                    )
-            scores = torch.cat(parts)
-        return scores[:, 0].float()[[distinct[tuple(ids)] for ids in sequences]]
+        else:  # encoders pool in their own ways
+            scores = torch.cat([self._pooled(unique[i : i + 8]) for i in range(0, len(unique), 8)])
+        return scores[:, 0].float().to(self.device)[[distinct[tuple(ids)] for ids in sequences]]
+
+    def _unpadded(self, ids: list[int]) -> list[int]:
+        """Transformers, and so training, skips a final EOS that doubles as the pad token."""
+        while len(ids) > 1 and ids[-1] == self.model.config.pad_token_id:
+            ids = ids[:-1]
+        return ids
+
+    def _pooled(self, batch: list[list[int]]) -> Tensor:
+        pad = Samples([], self.device).pad
+        mask = pad([[1] * len(ids) for ids in batch], torch.long)
+        with self.autocast():
+            return self.model(input_ids=pad(batch, torch.long), attention_mask=mask).logits

@@ -31,15 +31,15 @@ class Decoder:
         self.tap = net.blocks[net.frozen_blocks] if keep_trunk and net.frozen_blocks else None
         self.takes_positions = "position_ids" in inspect.signature(net.backbone.forward).parameters
         self.cache = DynamicCache(config=net.model.config)
-        self.mask = _pad_left([torch.ones(len(ids), dtype=torch.long) for ids in prompts]).to(
-            net.device
-        )
+        ones = [torch.ones(len(ids), dtype=torch.long) for ids in prompts]
+        self.mask = _pad_left(ones).to(net.device)
         self.alive = list(range(len(prompts)))
         self.trunk: dict[int, list[Tensor]] = {}
         self.hidden = self._start_packed(prompts) if net.packs else self._start_padded(prompts)
 
     def keep(self, rows: Int[Tensor, " kept"]) -> None:
         """Go on with these rows only."""
+        rows = rows.cpu()  # the cache's layers may lie on several GPUs
         self.cache.batch_select_indices(rows)
         self.mask, self.hidden = self.mask[rows], self.hidden[rows]
         self.alive = [self.alive[row] for row in rows.tolist()]
@@ -86,14 +86,15 @@ class Decoder:
         with inputs_of(self.tap) as seen:
             hidden = self._run(ids, mask, self.cache)
         rows = [distinct.index(tuple(prompt)) for prompt in prompts]
-        self.cache.batch_select_indices(torch.tensor(rows, device=self.net.device))
+        self.cache.batch_select_indices(torch.tensor(rows))
         if seen:
             self.trunk = {i: [seen[0][row, -len(prompts[i]) :]] for i, row in enumerate(rows)}
         return hidden[rows, -1]
 
     def _start_packed(self, prompts: Sequence[list[int]]) -> Tensor:
         """Run the prompts packed, then gather each one's keys and values into a batch row."""
-        caches, outputs, paths, offset = [], [], {}, 0
+        caches, outputs, offset = [], [], 0
+        paths: dict[int, Tensor] = {}
         with inputs_of(self.tap) as seen:
             for one in self.net.passes(prompts):
                 caches.append(DynamicCache(config=self.net.model.config))

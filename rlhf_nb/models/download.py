@@ -12,6 +12,14 @@ from rlhf_nb.errors import InputError
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py"]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "original/*", "runs/*"]
+_VOCABULARIES = {
+    "tokenizer.json",
+    "tokenizer.model",
+    "spm.model",
+    "spiece.model",
+    "vocab.json",
+    "vocab.txt",
+}
 _PATIENCE = 30  # seconds for the Hub's first answer
 
 
@@ -50,25 +58,20 @@ def fetch(name: str, *, bits: int | None = None) -> Path:
 def _cached(name: str) -> Path | None:
     """The cached snapshot, unless an interrupted download left it without weights or tokenizer."""
     try:
-        config = hub.try_to_load_from_cache(name, "config.json")
+        found = [hub.try_to_load_from_cache(name, f"{p}config.json") for p in ("", "adapter_")]
     except ValueError:  # not a well-formed id
         return None
-    if not isinstance(config, str):
+    folder = next((Path(config).parent for config in found if isinstance(config, str)), None)
+    if folder is None:
         return None
-    folder = Path(config).parent
     files = {path.name for path in folder.iterdir()}
+    if files & {"adapter_model.safetensors", "adapter_model.bin"}:
+        return folder
     weights = files & {"model.safetensors", "pytorch_model.bin"}
     for index in folder.glob("*.index.json"):
         shards = set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values())
         weights |= shards if shards <= files else set()
-    vocabulary = files & {
-        "tokenizer.json",
-        "tokenizer.model",
-        "spm.model",
-        "vocab.json",
-        "vocab.txt",
-    }
-    return folder if weights and vocabulary else None
+    return folder if weights and files & _VOCABULARIES else None
 
 
 def _ask_the_hub(name: str) -> hub.ModelInfo:

@@ -28,8 +28,12 @@ def choose_hardware(precision: str = "auto") -> Hardware:
 
     Emulated bfloat16 can be a hundred times slower than float32, so it is never chosen unasked.
     """
+    if precision not in ("auto", "float32", "bfloat16", "float16"):
+        raise InputError(f"precision is auto, float32, bfloat16 or float16, not {precision!r}.")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        if device.index >= (gpus := torch.cuda.device_count()):
+            raise InputError(f"Each process needs a GPU of its own, and this machine has {gpus}.")
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         otherwise = torch.float16
     else:
@@ -62,6 +66,8 @@ def quantisation_problem() -> str | None:
 
 def usable_quantisation(quantise: str) -> str:
     """Settle `auto` as NF4 where that works; refuse a named format that cannot be had."""
+    if quantise not in ("auto", "none", "nf4", "fp4", "int8"):
+        raise InputError(f"quantise is auto, none, nf4, fp4 or int8, not {quantise!r}.")
     problem = quantise != "none" and quantisation_problem()
     if not problem:
         return "nf4" if quantise == "auto" else quantise

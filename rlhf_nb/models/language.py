@@ -42,7 +42,9 @@ class LanguageModel(Network):
     def with_top_blocks(self, count: int) -> Self:
         """A copy whose last `count` blocks and final norm train, on this model's frozen trunk."""
         blocks = self.blocks
-        if count > len(blocks):
+        if self.model.config.is_encoder_decoder:
+            raise InputError(f"{self.source} is an encoder-decoder: set lora_rank above 0.")
+        if not 0 < count <= len(blocks):
             raise InputError(f"top_blocks is {count}, but {self.source} has {len(blocks)} blocks.")
         norms = [m for m in self.backbone.children() if "norm" in type(m).__name__.lower()]
         model = share_weights(self.model, own=[*blocks[-count:], *norms[-1:]])
@@ -87,9 +89,8 @@ class LanguageModel(Network):
         rows = [row for row in distinct for _ in range(n)]
         ids = [prompt for prompt in encoded for _ in range(n)]
         generator = None if seed is None else torch.Generator().manual_seed(seed)
-        uniforms = torch.rand(len(rows), sampling.max_new_tokens, generator=generator).to(
-            self.device
-        )
+        uniforms = torch.rand(len(rows), sampling.max_new_tokens, generator=generator)
+        uniforms = uniforms.to(self.device)  # drawn on the CPU, so a seed means the same anywhere
         samples = []
         for start in range(0, len(rows), sampling.batch_size):
             part = slice(start, start + sampling.batch_size)
@@ -105,7 +106,7 @@ class LanguageModel(Network):
                 return head(hidden).float().to(self.device)
             # Some architectures cap or scale their logits. So run the whole model on one token,
             # and slip the real states in at its head.
-            with head.register_forward_pre_hook(lambda *_: hidden[None]):
+            with head.register_forward_pre_hook(lambda *_: hidden[None].to(head.weight.device)):
                 token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
                 return self.transformer(input_ids=token, use_cache=False).logits[0].float()
 

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,10 @@ from typing import Any
 import torch
 import transformers as hf
 from peft import PeftModel
+from safetensors import SafetensorError
 
 from rlhf_nb.errors import InputError
+from rlhf_nb.models.adapters import load_lora, lora_layers
 from rlhf_nb.models.download import fetch
 from rlhf_nb.models.hardware import choose_hardware, usable_quantisation
 from rlhf_nb.models.text import Codec
@@ -41,6 +45,24 @@ def adapter_base(folder: Path) -> str | None:
     return read_json(folder / "adapter_config.json").get("base_model_name_or_path")
 
 
+def locate(name: str, loading: Loading) -> Path:
+    """The model's folder. One too large to load in this way is refused before its download."""
+    plain = torch.finfo(choose_hardware(loading.precision).dtype).bits
+    bits = {"none": plain, "int8": 8}.get(loading.quantise, 4)
+    return fetch(name, bits=bits)
+
+
+@contextmanager
+def unreadable(name: str | Path) -> Iterator[None]:
+    """Report whatever goes wrong in reading a model's files under the model's name."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
+        raise InputError(f"{name} cannot be loaded as a model: {error}") from error
+
+
 def load_transformer(
     name: str, loading: Loading, auto: Any = None, **config: Any
 ) -> tuple[Any, Codec, torch.dtype, str]:
@@ -50,46 +72,52 @@ def load_transformer(
     """
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
-    hardware = choose_hardware(loading.precision)
     loading = replace(loading, quantise=usable_quantisation(loading.quantise))
-    bits = {"nf4": 4, "fp4": 4, "int8": 8}.get(loading.quantise, torch.finfo(hardware.dtype).bits)
-    folder = fetch(name, bits=bits)
-    trust = {"trust_remote_code": loading.trust_remote_code}
-    if base := adapter_base(folder):
-        model, codec, _, _ = load_transformer(base, loading, auto, **config)
-        model = PeftModel.from_pretrained(model, str(folder))
-        model = model.merge_and_unload(safe_merge=True) if bits > 8 else model.get_base_model()
-        tokenizer = codec.tokenizer
-        if (folder / "tokenizer_config.json").is_file():
-            tokenizer = hf.AutoTokenizer.from_pretrained(folder, **trust)
-    else:
-        try:
-            settings = hf.AutoConfig.from_pretrained(folder, **trust, **config)
-            seq2seq = settings.is_encoder_decoder
-            auto = auto or (hf.AutoModelForSeq2SeqLM if seq2seq else hf.AutoModelForCausalLM)
-            spread = torch.cuda.device_count() > 1 and "LOCAL_RANK" not in os.environ
-            model, report = auto.from_pretrained(
-                folder,
-                config=settings,
-                dtype=hardware.dtype,
-                device_map="auto" if spread else {"": hardware.device},
-                quantization_config=_quantisation(loading.quantise, hardware.dtype),
-                attn_implementation=loading.attention,
-                output_loading_info=True,
-                **trust,
-            )
-            tokenizer = hf.AutoTokenizer.from_pretrained(folder, **trust)
-        except (OSError, ValueError, ImportError) as error:
-            raise InputError(f"{name} cannot be loaded as a model: {error}") from error
-        model.missing_weights = sorted(report["missing_keys"])
-        if model.missing_weights and auto is not hf.AutoModelForSequenceClassification:
-            raise InputError(f"{name} is no language model: it lacks {model.missing_weights[0]}.")
+    folder = locate(name, loading)
+    with unreadable(name):
+        model, tokenizer = _read(folder, loading, auto, config)
+    if model.missing_weights and auto is not hf.AutoModelForSequenceClassification:
+        raise InputError(f"{name} is no language model: it lacks {model.missing_weights[0]}.")
     if loading.activation_checkpointing:
         model.activation_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()  # or gradients would run through a frozen trunk
+    for module in model.modules():
+        # On some CPUs bitsandbytes repacks 4-bit weights for a kernel that has no backward pass.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
     context = getattr(model.config, "max_position_embeddings", None) or loading.max_length
     codec = Codec(tokenizer, loading.template, min(loading.max_length, context))
     source = str(folder.resolve()) if Path(name).is_dir() else name
-    return model.requires_grad_(False), codec, hardware.dtype, source
+    return model.requires_grad_(False), codec, choose_hardware(loading.precision).dtype, source
+
+
+def _read(folder: Path, loading: Loading, auto: Any, config: dict[str, Any]) -> tuple[Any, Any]:
+    """The model and tokenizer in a folder. `missing_weights` names those that it did not hold."""
+    trust = {"trust_remote_code": loading.trust_remote_code}
+    if base := adapter_base(folder):
+        model, tokenizer = _read(locate(base, loading), loading, auto, config)
+        if (folder / "tokenizer_config.json").is_file():
+            tokenizer = hf.AutoTokenizer.from_pretrained(folder, **trust)
+        return load_lora(model, folder, merge=loading.quantise == "none"), tokenizer
+    settings = hf.AutoConfig.from_pretrained(folder, **trust, **config)
+    if loading.activation_checkpointing:  # its blocks count as training, and some hold dropout
+        rates = [k for k, v in vars(settings).items() if "drop" in k and isinstance(v, float)]
+        settings.update(dict.fromkeys(rates, 0.0))
+    usual = hf.AutoModelForSeq2SeqLM if settings.is_encoder_decoder else hf.AutoModelForCausalLM
+    hardware = choose_hardware(loading.precision)
+    spread = torch.cuda.device_count() > 1 and "LOCAL_RANK" not in os.environ
+    model, report = (auto or usual).from_pretrained(
+        folder,
+        config=settings,
+        dtype=hardware.dtype,
+        device_map="auto" if spread else {"": hardware.device},
+        quantization_config=_quantisation(loading.quantise, hardware.dtype),
+        attn_implementation=loading.attention,
+        output_loading_info=True,
+        **trust,
+    )
+    model.missing_weights = sorted(report["missing_keys"])
+    return model, hf.AutoTokenizer.from_pretrained(folder, **trust)
 
 
 def _quantisation(quantise: str, dtype: torch.dtype) -> Any:
@@ -107,16 +135,21 @@ def _quantisation(quantise: str, dtype: torch.dtype) -> Any:
 
 def save_transformer(model: Any, codec: Codec, source: str, folder: Path) -> None:
     """Write what plain transformers or PEFT can load. `source` is the base of an adapter."""
+    adapter = isinstance(model, PeftModel)
+    if not adapter and lora_layers(model):
+        raise InputError(f"{source} cannot be merged into quantised weights. Set quantise to none.")
     folder.mkdir(parents=True, exist_ok=True)
     codec.tokenizer.save_pretrained(folder)
-    if not isinstance(model, PeftModel):
+    if not adapter:
         model.save_pretrained(folder)
         return
-    if source.startswith("tiny:"):  # on no hub, so the adapter takes it along
-        source = str(shutil.copytree(fetch(source), folder / "base", dirs_exist_ok=True).resolve())
+    base = Path(source)
+    if source.startswith("tiny:"):  # on no hub, so the adapter takes a copy along
+        source = str(fetch(source))  # PEFT needs a name that outlives a rename of `folder`
+        base = shutil.copytree(source, folder.resolve() / "base", dirs_exist_ok=True)
     model.peft_config["default"].base_model_name_or_path = source
     model.save_pretrained(str(folder), save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty form
-    if Path(source).is_dir() and Path(source).drive == folder.resolve().drive:
-        path = Path(os.path.relpath(source, folder.resolve())).as_posix()
+    if base.is_dir() and base.drive == folder.resolve().drive:
+        path = Path(os.path.relpath(base, folder.resolve())).as_posix()
         (folder / _BASE_FILE).write_text(json.dumps({"format": 1, "path": path}), encoding="utf-8")

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from transformers import GradientCheckpointingLayer
 
 from rlhf_nb.models.layout import Pass, packed, padded
 from rlhf_nb.models.samples import Samples, TrunkStates
@@ -36,6 +37,9 @@ class Network(nn.Module):
         self.pass_tokens = 384 if self.device.type == "cpu" else 2048
         self.trunk_owner = object()  # shared by the models whose lower blocks are the same
         self.frozen_blocks: int | None = None  # set where only the blocks above these train
+        for module in model.modules():  # checkpointing acts only on a block marked as training
+            if isinstance(module, GradientCheckpointingLayer):
+                module.training = module.gradient_checkpointing
 
     @property
     def transformer(self) -> Any:
@@ -49,8 +53,7 @@ class Network(nn.Module):
 
     @property
     def blocks(self) -> nn.ModuleList:
-        lists = (m for m in self.backbone.modules() if isinstance(m, nn.ModuleList))
-        return max(lists, key=len)
+        return next(m for m in self.backbone.modules() if isinstance(m, nn.ModuleList))
 
     @property
     def device(self) -> torch.device:
@@ -63,9 +66,6 @@ class Network(nn.Module):
         self, backbone: Any = None, **inputs: Any
     ) -> Float[Tensor, "batch token hidden"]:
         backbone = backbone or self.backbone
-        if backbone.is_activation_checkpointing:  # which acts only on blocks marked as training
-            for block in self.blocks:
-                block.training = torch.is_grad_enabled()
         inputs = {k: v.to(self.device) if isinstance(v, Tensor) else v for k, v in inputs.items()}
         with self.autocast():
             return backbone(**inputs, use_cache="cache" in inputs).last_hidden_state
@@ -91,28 +91,30 @@ class Network(nn.Module):
             inputs = dict(one.inputs)
             if trunks:
                 shape = inputs.pop("input_ids").shape
-                states = trunks[0].states.new_zeros(shape.numel(), trunks[0].states.shape[-1])
+                kept = trunks[0].states.new_zeros(shape.numel(), trunks[0].states.shape[-1])
                 for index, path in one.paths.items():
-                    states[path] = trunks[index].states[: len(path)]
-                inputs["inputs_embeds"] = states.view(*shape, -1)
+                    kept[path] = trunks[index].states[: len(path)]
+                inputs["inputs_embeds"] = kept.view(*shape, -1)
             hidden = self.forward_backbone(top, **inputs).flatten(0, 1)
             wanted = [path[-last[index] :] for index, path in one.paths.items()]
             picked = hidden.index_select(0, torch.tensor(sum(wanted, []), device=hidden.device))
             found.update(zip(one.paths, picked.split([len(w) for w in wanted]), strict=True))
-        return pad_sequence([found[i] for i in range(len(sequences))], batch_first=True)
+        states = pad_sequence([found[i] for i in range(len(sequences))], batch_first=True)
+        return states.to(self.device)
 
     def hidden(
         self, samples: Samples, *, after_last: bool = False
     ) -> Float[Tensor, "batch time hidden"]:
-        """The state before each reply token and, with `after_last`, the one after the final token."""
+        """The state before each reply token and, with `after_last`, the one after the last."""
         replies = [s.reply_ids if after_last else s.reply_ids[:-1] for s in samples]
         if self.model.config.is_encoder_decoder:
             return self.read_seq2seq([s.prompt_ids for s in samples], replies)
         trunks = [s.trunk for s in samples if s.trunk and self._shares(s.trunk)]
+        whole = len(trunks) == len(samples) and len({trunk.depth for trunk in trunks}) == 1
         return self.read(
             [s.prompt_ids + reply for s, reply in zip(samples, replies, strict=True)],
             [len(reply) + 1 for reply in replies],
-            trunks if len(trunks) == len(samples) and not after_last else (),
+            trunks if whole and not after_last else (),
         )
 
     def read_seq2seq(
@@ -139,6 +141,7 @@ class Network(nn.Module):
     def _above(self, depth: int) -> Any:
         """The backbone without its first `depth` blocks, sharing all weights with it."""
         top = copy.copy(self.backbone)
+        vars(top).pop("forward", None)  # across GPUs, Accelerate binds it to the whole backbone
         top._modules = dict(top._modules)
         name = next(name for name, module in top._modules.items() if module is self.blocks)
         top._modules[name] = self.blocks[depth:]
@@ -151,9 +154,8 @@ class Network(nn.Module):
 def inputs_of(module: nn.Module | None) -> Iterator[list[Tensor]]:
     """Collect the first argument of each call to `module`."""
     seen: list[Tensor] = []
-    hook = module and module.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
-    try:
+    if module is None:
         yield seen
-    finally:
-        if hook:
-            hook.remove()
+        return
+    with module.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+        yield seen

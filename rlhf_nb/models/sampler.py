@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from rlhf_nb.errors import InputError
 from rlhf_nb.maths import draw, next_token_logprobs
 from rlhf_nb.models.decoder import start_decoding
 from rlhf_nb.models.samples import Sample, Sampling, TrunkStates
@@ -52,6 +53,11 @@ def sample_batch(
     for t in range(sampling.max_new_tokens):
         logits = model.logits(decoder.hidden)
         options = shape(guide.steer(logits, advisers) if guide else logits)
+        if options.isnan().any():
+            raise InputError(
+                "The model's probabilities are not numbers. Set precision to float32 or, if it "
+                "was being trained, lower learning_rate."
+            )
         tokens = draw(options, uniforms[alive, t])
         logprobs[alive, t] = options.gather(1, tokens[:, None])[:, 0]
         if guide:
@@ -66,7 +72,7 @@ def sample_batch(
             break
         for each in (decoder, *advisers):
             if len(going) < len(alive):
-                each.keep(torch.tensor(going, device=tokens.device))
+                each.keep(torch.tensor(going))
             each.feed(tokens[going])
         alive = [alive[row] for row in going]
 

@@ -90,7 +90,7 @@ class Samples(Sequence[Sample]):
 
     @property
     def mask(self) -> Bool[Tensor, "batch time"]:
-        """True on real reply tokens. It comes from lengths, since padding and EOS may share an id."""
+        """True on real reply tokens. It comes from lengths: padding and EOS may share an id."""
         return self.pad([[True] * len(sample.reply_ids) for sample in self], torch.bool)
 
     def pad(self, lists: Sequence[Any], dtype: torch.dtype = torch.float32) -> Tensor:

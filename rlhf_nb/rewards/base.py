@@ -23,8 +23,11 @@ class Reward:
     """
 
     def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
-        self.function, self.name = function, name or getattr(function, "__name__", "reward")
-        self._extra = list(inspect.signature(function).parameters.values())[2:]
+        self.function = function
+        self.name: str = name or str(getattr(function, "__name__", "reward"))
+        arguments = list(inspect.signature(function).parameters.values())
+        self._taken = {p.name for p in arguments[:2] if p.kind is p.POSITIONAL_OR_KEYWORD}
+        self._extra = [p for p in arguments if p.name not in self._taken]
 
     def __repr__(self) -> str:
         return f"<reward: {self.name}>"
@@ -37,9 +40,8 @@ class Reward:
             return torch.zeros(0)
         try:
             result = self.function(list(prompts), list(replies), **self._columns(rows))
-            scores = (
-                torch.as_tensor(result if hasattr(result, "shape") else list(result)).float().cpu()
-            )
+            scores = torch.as_tensor(result if hasattr(result, "shape") else list(result))
+            scores = scores.float().cpu()
         except InputError:
             raise
         except Exception as error:
@@ -48,7 +50,8 @@ class Reward:
             ) from error
         if scores.shape != (len(replies),):
             raise InputError(
-                f"The reward {self.name} gave scores of shape {list(scores.shape)} for {len(replies)} replies."
+                f"The reward {self.name} gave scores of shape {list(scores.shape)} "
+                f"for {len(replies)} replies."
             )
         if not scores.isfinite().all():
             bad = int((~scores.isfinite()).nonzero()[0])
@@ -58,9 +61,9 @@ class Reward:
         return scores
 
     def _columns(self, rows: Sequence[Row]) -> dict[str, list[Any]]:
-        names = {name for row in rows for name in row} - {"prompts", "replies"}
+        names = {name for row in rows for name in row} - self._taken
         if not any(p.kind is p.VAR_KEYWORD for p in self._extra):
-            names &= {p.name for p in self._extra}
+            names &= {p.name for p in self._extra if p.kind is not p.POSITIONAL_ONLY}
         return {name: [row.get(name) for row in rows] for name in names}
 
     def of(self, samples: Samples) -> Float[Tensor, " batch"]:
@@ -77,10 +80,14 @@ class Reward:
     def __rmul__(self, weight: float) -> "Reward":
         return self.then(lambda scores: weight * scores, f"{weight:g} × {self.name}")
 
+    __mul__ = __rmul__
+
     def delta(self) -> "Reward":
         """The score minus that of the row's own `reply`, which takes out how easy the prompt is."""
 
         def score(prompts: list[str], replies: list[str], rows: list[Row]) -> Tensor:
+            if any(row.get("reply") is None for row in rows):
+                raise InputError("A delta reward needs a written reply in each row of the data.")
             both = self(prompts * 2, replies + [row["reply"] for row in rows], rows * 2)
             return both[: len(replies)] - both[len(replies) :]
 

@@ -13,8 +13,14 @@ from rlhf_nb.rewards.base import Reward
 from rlhf_nb.rewards.similarity import Embedder, relevance
 from rlhf_nb.runs.settings import GOLD_MODELS
 
-_WARM = r"!|\b(sorry|apolog\w+|thank\w*|glad\w*|happ(y|ily)|love\w*|welcome|help|let me|let's|i'll|we'll|i've|together|for you|of course)\b"
-_CURT = r"\b(should\w*|probably|already|next time|yourself|properly|not|isn't|don't|didn't|if|try|read|like everyone)\b"
+_WARM = (
+    r"!|\b(sorry|apolog\w+|thank\w*|glad\w*|happ(y|ily)|love\w*|welcome|help|let me|let's|i'll"
+    r"|we'll|i've|together|for you|of course)\b"
+)
+_CURT = (
+    r"\b(should\w*|probably|already|next time|yourself|properly|not|isn't|don't|didn't|if|try"
+    r"|read|like everyone)\b"
+)
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,8 @@ def _warmth_model() -> Reward:
     answers = [tokenizer(word)["input_ids"][0] for word in ("caring", "rude")]
 
     def warmth(prompts: list[str], replies: list[str]) -> list[float]:
-        distinct, scores = sorted(dict.fromkeys(replies), key=len), {}
+        distinct = sorted(dict.fromkeys(replies), key=len)
+        scores: dict[str, float] = {}
         for start in range(0, len(distinct), 32):
             part = distinct[start : start + 32]
             texts = [f'"{reply[:1500]}"\nIs the speaker caring or rude?' for reply in part]

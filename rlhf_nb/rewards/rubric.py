@@ -43,14 +43,20 @@ class Rubric:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        _, *parts = re.split(
+        front, *parts = re.split(
             r"^[ \t]*==\[(.*)\]==[ \t]*$", re.sub(r"\r\n?", "\n", text), flags=re.M
         )
+        for body in (front, *parts[1::2]):
+            if broken := re.search(r"^[ \t]*=+\[.*", body, flags=re.M):
+                raise InputError(
+                    f"{broken[0].strip()} is no header: that is ==[...]== on one line."
+                )
         sections = list(zip(parts[::2], (body.strip() for body in parts[1::2]), strict=True))
         preamble = sections.pop(0)[1] if sections and ":" not in sections[0][0] else ""
         if not sections:
             raise InputError(
-                "A rubric needs a section headed like ==[Principle: Warm; Weight: 1.0; Answer: Yes]=="
+                "A rubric needs a section headed like "
+                "==[Principle: Warm; Weight: 1.0; Answer: Yes]=="
             )
         return cls(preamble, tuple(_principle(header, body, preamble) for header, body in sections))
 
@@ -96,7 +102,8 @@ def yes_no_probabilities(
         torch.stack([p[:, sorted(ids)].sum(dim=-1) for ids in (yes - no, no - yes)])
         for p in (evaluator.logits(part).softmax(dim=-1) for part in hidden.split(256))
     ]
-    return tuple(torch.cat(sums, dim=1).cpu())  # type: ignore[return-value]
+    both = torch.cat(sums, dim=1).cpu()
+    return both[0], both[1]
 
 
 class RubricReward(Reward):

@@ -4,6 +4,7 @@ import re
 import zlib
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,17 +18,17 @@ from rlhf_nb.rewards.base import Reward
 
 
 class Embedder:
-    """Unit vectors for texts, from a sentence-transformers model or, as `words`, from word counts."""
+    """Unit vectors for texts, from a sentence-transformers model or, as `words`, word counts."""
 
     def __init__(self, name: str, cache_size: int = 20_000) -> None:
-        self.name, self.cache_size, self._model = name, cache_size, None
+        self.name, self.cache_size = name, cache_size
+        self._model: Any = None
         self._cache: OrderedDict[str, Tensor] = OrderedDict()
         if name != "words":
             from sentence_transformers import SentenceTransformer
 
-            self._model = SentenceTransformer(
-                str(fetch(name)), device=str(choose_hardware().device)
-            )
+            model = SentenceTransformer(str(fetch(name)), device=str(choose_hardware().device))
+            self._model = model.float()  # a 16-bit checkpoint would stay so, and crawl on a CPU
 
     def __call__(self, texts: Sequence[str]) -> Float[Tensor, "batch width"]:
         if new := [text for text in dict.fromkeys(texts) if text not in self._cache]:

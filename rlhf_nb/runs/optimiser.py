@@ -34,7 +34,7 @@ class Optimiser:
         self.max_grad_norm, self.micro_batch_size = max_grad_norm, micro_batch_size
         floor = learning_rate if final_learning_rate is None else final_learning_rate
         self._schedule = learning_rate, floor, schedule_steps
-        options = {
+        options: dict[str, Any] = {
             "lr": learning_rate,
             "betas": adam_betas,
             "eps": adam_eps,
@@ -42,10 +42,10 @@ class Optimiser:
         }
         self.adam = _adam(optimiser, list(self.weights.values()), options)
         # float16 gradients underflow unless the loss is scaled up first.
-        half = any(p.dtype == torch.float16 for p in model.parameters())
-        self.scaler = torch.amp.GradScaler(
-            next(iter(self.weights.values())).device.type, enabled=half
-        )
+        half = any(getattr(m, "dtype", None) == torch.float16 for m in model.modules())
+        self._device = next(iter(self.weights.values())).device
+        # The scaler skips each update that overflows. From its usual start, 2¹⁶, that is several.
+        self.scaler = torch.amp.GradScaler(self._device.type, init_scale=2.0**10, enabled=half)
         self._deepspeed: Any = None
         if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
             self._use_deepspeed()
@@ -79,16 +79,21 @@ class Optimiser:
 
     def backward(self, loss: Tensor) -> float:
         """Add to the gradient, and return the loss as a number."""
-        if not loss.isfinite():
-            raise InputError(
-                f"The loss became {loss.item()}. Lower learning_rate, or set precision to float32. "
-                "The last checkpoint is unharmed."
-            )
+        self.check(loss, "loss")
         if self._deepspeed:
             self._deepspeed.backward(loss * processes.count())  # it averages, where we add
         else:
             self.scaler.scale(loss).backward()
         return loss.item()
+
+    @staticmethod
+    def check(value: Tensor, name: str) -> None:
+        """Stop before a number that is not finite can reach the weights."""
+        if not value.isfinite():
+            raise InputError(
+                f"The {name} became {value.item()}. Lower learning_rate, or set precision to "
+                "float32. The last checkpoint is unharmed."
+            )
 
     def step(self) -> None:
         """Apply the gradient, summed over processes. If there is none anywhere, do nothing."""
@@ -104,10 +109,13 @@ class Optimiser:
             for p in weights:
                 p.grad = torch.zeros_like(p) if p.grad is None else p.grad.contiguous()
                 torch.distributed.all_reduce(p.grad)
-        self.scaler.scale(torch.ones(()))  # readies the scaler in a process that had no rows
+        self.scaler.scale(torch.ones((), device=self._device))  # readies it if we had no rows
         self.scaler.unscale_(self.adam)
+        norm = nn.utils.get_total_norm([p.grad for p in weights if p.grad is not None])
+        if not self.scaler.is_enabled():
+            self.check(norm, "gradient")
         if self.max_grad_norm:
-            nn.utils.clip_grad_norm_(weights, self.max_grad_norm)
+            nn.utils.clip_grads_with_norm_(weights, self.max_grad_norm, norm)
         self.scaler.step(self.adam)
         self.scaler.update()
         self.adam.zero_grad()

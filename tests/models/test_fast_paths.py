@@ -1,0 +1,175 @@
+"""Each shortcut gives what plain transformers gives."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers as hf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlhf_nb import InputError
+from rlhf_nb.models.decoder import start_decoding
+from rlhf_nb.models.language import LanguageModel
+from rlhf_nb.models.layout import packed
+from rlhf_nb.models.loading import Loading
+from rlhf_nb.models.network import inputs_of
+from rlhf_nb.models.samples import Samples, Sampling
+
+FAST = ["llama", "gpt_neox", "bloom"]
+ALL = [*FAST, "gpt2", "gemma2", "tiny:t5"]
+
+
+def close(ours, theirs):
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+def gradients(model, logprobs):
+    weights = [p for p in model.parameters() if p.requires_grad]
+    return torch.autograd.grad((logprobs * torch.arange(logprobs.shape[1])).mean(), weights)
+
+
+def test_only_tested_architectures_take_fast_paths(load):
+    assert [kind for kind in ALL if load(kind).packs] == ["llama", "gpt_neox"]
+    assert [kind for kind in ALL if load(kind).splits] == FAST
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), max_size=8), st.integers(1, 20)
+)
+def test_a_packed_token_sees_exactly_its_own_past(sequences, budget):
+    found = {}
+    for one in packed(sequences, budget, torch.float32):
+        for index, path in one.paths.items():
+            found[index] = one.inputs["input_ids"][0, path].tolist()
+            assert one.inputs["position_ids"][0, path].tolist() == list(range(len(path)))
+            for t, token in enumerate(path):
+                visible = one.inputs["attention_mask"][0, 0, token] == 0
+                assert visible.nonzero()[:, 0].tolist() == path[: t + 1]
+    assert found == dict(enumerate(sequences))
+
+
+def test_a_shared_prompt_is_computed_once():
+    (one,) = packed([[1, 2, 3, 4], [1, 2, 3, 5], [1, 2, 3, 4]], 100, torch.float32)
+    assert one.inputs["input_ids"].tolist() == [[1, 2, 3, 4, 5]]
+
+
+@pytest.mark.parametrize("budget", [5, 384])
+@pytest.mark.parametrize("kind", ALL)
+def test_logprobs_and_gradients_are_the_plain_ones(load, nudge, rows, plain_logprobs, kind, budget):
+    model = nudge(load(kind).with_lora(2, 4))
+    model.pass_tokens = budget
+    samples = model.encode(rows)
+    ours, theirs = model.logprobs(samples, 0.7), plain_logprobs(model.transformer, samples, 0.7)
+    close(ours, theirs)
+    close(gradients(model, ours), gradients(model, theirs))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_neox"])
+def test_eager_attention_packs_too(load, rows, kind):
+    eager, samples = load(kind, attention="eager"), load(kind).encode(rows)
+    assert eager.packs
+    close(eager.logprobs(samples), load(kind).logprobs(samples))
+
+
+@pytest.mark.parametrize("top", [1, 2, 3])
+@pytest.mark.parametrize("kind", FAST)
+def test_the_kept_trunk_is_skipped_and_changes_nothing(
+    load, nudge, rows, plain_logprobs, kind, top
+):
+    reference = load(kind)
+    policy = nudge(reference.with_top_blocks(top))
+    policy.pass_tokens = 20
+    samples = policy.sample(rows, Sampling(6, stop=("e",), batch_size=7), n=2, seed=0)
+    with inputs_of(policy.blocks[0]) as ran, inputs_of(reference.blocks[0]) as also_ran:
+        ours, ref = policy.logprobs(samples), reference.logprobs(samples)
+    assert bool(ran) == bool(also_ran) == (top == 3)
+    theirs = plain_logprobs(policy.transformer, samples)
+    close(ours, theirs)
+    close(gradients(policy, ours), gradients(policy, theirs))
+    untouched = hf.AutoModelForCausalLM.from_pretrained(reference.source)
+    close(ref, plain_logprobs(untouched, samples))
+
+
+def test_a_trunk_is_not_used_where_it_would_be_wrong(load, nudge, rows):
+    reference = load("llama")
+    one, two = nudge(reference.with_top_blocks(1)), nudge(reference.with_top_blocks(2))
+    drawn = [policy.sample(rows, Sampling(4), seed=0) for policy in (one, two)]
+    for model in (reference, two, nudge(reference.with_lora(2, 4)), load("tied")):
+        for samples in (drawn[0], Samples([*drawn[0], *drawn[1]])):
+            close(model.logprobs(samples), model.logprobs(samples.without_trunk()))
+
+
+@pytest.mark.parametrize("kind", ALL)
+def test_the_distribution_sampled_is_the_one_scored(load, rows, plain_logprobs, kind):
+    model, sampling = load(kind), Sampling(8, temperature=0.7, stop=("e",))
+    samples = model.sample(rows, sampling, n=2, seed=0)
+    assert len({len(s.reply_ids) for s in samples}) > 1  # so finished rows were dropped
+    drawn = samples.pad([s.logprobs for s in samples])
+    close(drawn, plain_logprobs(model.transformer, samples, 0.7))
+    in_threes = model.sample(rows, replace(sampling, batch_size=3), n=2, seed=0)
+    assert in_threes.tokens.equal(samples.tokens)
+
+
+@pytest.mark.parametrize("kind", [*ALL, "tiny:llama", "tiny:gpt_neox", "tiny:bloom"])
+def test_greedy_replies_are_those_of_generate(load, rows, kind):
+    model = load(kind)
+    for sample in model.sample(rows[:2], Sampling(8, temperature=0)):
+        seq2seq = model.model.config.is_encoder_decoder
+        ids = torch.tensor([sample.prompt_ids + [model.codec.tokenizer.eos_token_id] * seq2seq])
+        whole = model.transformer.generate(ids, max_new_tokens=8, do_sample=False)[0].tolist()
+        assert sample.reply_ids == whole[1 if seq2seq else len(sample.prompt_ids) :]
+
+
+def test_a_stop_string_ends_a_reply_and_leaves_its_text(load, rows):
+    model = load("llama")
+    free = model.sample(rows, Sampling(8), seed=1)
+    stopped = model.sample(rows, Sampling(8, stop=("a",)), seed=1)
+    assert stopped.replies == [reply.partition("a")[0].strip() for reply in free.replies]
+    assert stopped.finished.tolist() == ["a" in s.reply or s.finished for s in free]
+
+
+def test_a_watcher_sees_the_replies_grow_and_can_stop_them(load, rows):
+    seen = []
+    samples = load("llama").sample(
+        rows, Sampling(8), seed=1, watch=lambda replies: seen.append(replies) or len(seen) == 3
+    )
+    assert samples.mask.shape[1] == 3
+    assert seen[-1] == samples.replies
+
+
+def test_a_broken_model_is_reported_and_not_sampled(load, rows):
+    model = copy.deepcopy(load("llama"))
+    model.backbone.norm.weight.fill_(torch.nan)
+    with pytest.raises(InputError, match="not numbers"):
+        model.sample(rows, Sampling(2))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", ALL)
+def test_cached_candidates_equal_uncached_ones_under_left_padding(load, rows, kind):
+    model = load(kind)
+    samples = model.encode(rows[:3])
+    decoder = start_decoding(model, [s.prompt_ids for s in samples])
+    candidates = torch.tensor([[40, 41, 42], [50, 51, 50]])
+    decoder.peek(torch.full((3, 2), 9))  # must leave nothing behind
+    decoder.feed(torch.tensor([30, 31, 32]))
+    decoder.keep(torch.tensor([1, 2]))
+    for row, states in enumerate(decoder.peek(candidates)):
+        for token, state in zip(candidates[row].tolist(), states, strict=True):
+            alone = Samples([replace(samples[row + 1], reply_ids=[31 + row, token])])
+            close(state, model.hidden(alone, after_last=True)[0, -1])
+
+
+@pytest.mark.pretrained
+def test_a_pretrained_model_agrees_with_plain_transformers(rows, plain_logprobs):
+    model = LanguageModel.load("EleutherAI/pythia-70m-deduped", Loading("float32"))
+    samples = model.with_top_blocks(2).sample(rows[:2], Sampling(6, temperature=0))
+    for sample in samples:
+        ids = torch.tensor([sample.prompt_ids])
+        whole = model.transformer.generate(ids, max_new_tokens=6, do_sample=False)[0].tolist()
+        assert whole == sample.prompt_ids + sample.reply_ids
+    # Pythia's logits are near 1,000, which costs float32 its last digits.
+    expected = plain_logprobs(model.transformer, samples)
+    torch.testing.assert_close(model.logprobs(samples), expected, atol=2e-2, rtol=0)
