@@ -56,6 +56,8 @@ def check_together(s: schema.Settings) -> None:
             s.steps and s.steps % updates,
             f"steps must be a multiple of the {updates} updates that a batch gives.",
         )
+    if isinstance(s, schema.Evaluator):
+        refuse(s.passes != 1, "The evaluator's stream has no passes. Set examples or steps.")
     if isinstance(s, schema.Evaluator) and s.data_weights:
         refuse(
             len(s.data_weights) != (len(s.data) if s.data else 4),

@@ -49,7 +49,7 @@ class Training(Settings):
     steps: Count | None = None
     """Rollout rounds in PPO, optimiser updates elsewhere. By default, what `passes` needs."""
     passes: Positive = 1
-    """Passes over the training rows, where `steps` is unset."""
+    """Passes over the training rows, where `steps` is unset. The evaluator counts `examples`."""
     batch_size: Count = 16
     """Rows per step in each process: prompts in PPO and OAIF, replies in VAS."""
     micro_batch_size: Count | None = None

@@ -96,6 +96,8 @@ def _defaults(profile: str, lesson: str, given: Mapping[str, Any]) -> dict[str, 
     """The profile's defaults, less those that the user's settings make wrong."""
     defaults = profile_defaults(profile, lesson)
     void = {name for key in given if given[key] or key == "data" for name in _VOIDS.get(key, ())}
+    if lesson == "evaluator" and not given.get("examples"):  # it does not count in passes
+        void.discard("steps")
     if given.get("beta") in (0, "0", "0.0"):  # no KL term, so nothing for the controller to do
         void.add("kl_target")
     if os.path.isfile(f"{given.get('reward_model')}/reward_model.json"):  # it knows its template
