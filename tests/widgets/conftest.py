@@ -25,7 +25,7 @@ def odd():
 
 
 @pytest.fixture(scope="session")
-def runs(tmp_path_factory):
+def output_dir(tmp_path_factory):
     """An output_dir laid out as the lessons leave it. Tests copy it before changing it."""
     from rlhf_nb.lessons import relabelling
     from rlhf_nb.lessons.data import desk_splits
@@ -157,21 +157,25 @@ def chromium():
 
 
 @pytest.fixture(scope="session")
-def lab(chromium, runs, tmp_path_factory):
+def lab(chromium, output_dir, tmp_path_factory):
     """The real workbench after Run All Cells, with the cells of `extra_cells.txt` below it."""
     from playwright.sync_api import expect, sync_playwright
 
     home, token = tmp_path_factory.mktemp("lab"), secrets.token_hex(16)
-    folder = shutil.copytree(runs, home / "runs")
+    folder = shutil.copytree(output_dir, home / "runs")
     notebook = nbformat.read(ROOT / "notebooks" / "workbench.ipynb", 4)
     notebook.cells[1].source += f"\nprofile, output_dir = 'tiny', {str(folder)!r}"
     extra = Path(__file__).with_name("extra_cells.txt").read_text(encoding="utf-8")
     notebook.cells += map(nbformat.v4.new_code_cell, extra.strip().split("\n---\n"))
     nbformat.write(notebook, home / "workbench.ipynb")
     # Draw every cell, not only those in view, so that any of them can be found.
-    settings = home / "settings" / "@jupyterlab" / "notebook-extension"
-    settings.mkdir(parents=True)
-    (settings / "tracker.jupyterlab-settings").write_text('{"windowingMode": "none"}', "utf-8")
+    for name, values in {
+        "notebook-extension/tracker": {"windowingMode": "none"},
+        "apputils-extension/notification": {"fetchNews": "false"},
+    }.items():
+        path = home / "settings" / "@jupyterlab" / f"{name}.jupyterlab-settings"
+        path.parent.mkdir(parents=True)
+        path.write_text(json.dumps(values), encoding="utf-8")
     own = {
         "JUPYTER_CONFIG_DIR": "config",
         "JUPYTER_DATA_DIR": "data",

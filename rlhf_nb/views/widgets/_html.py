@@ -67,20 +67,21 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], on: int | None =
 def bar(share: float, label: str, colour: str = UP, width: int = 110) -> str:
     """A bar that fills `share` of its width, then its label."""
     filled = round(width * min(max(share, 0), 1))
-    style = (
-        f"display:inline-block;height:9px;width:{filled}px;margin-right:{width - filled + 6}px;"
-        f"background-color:rgb({colour})"
+    parts = "".join(
+        f'<span style="display:inline-block;height:9px;width:{size}px;background-color:{fill}">'
+        "</span>"
+        for size, fill in ((filled, f"rgb({colour})"), (width - filled, f"rgba({PLAIN},0.15)"))
     )
-    return f'<span class="number"><span style="{style}"></span>{label}</span>'
+    return f'<span class="number">{parts}  {label}</span>'
 
 
 def signed_bar(value: float, scale: float, width: int = 70) -> str:
-    return bar(abs(value) / (scale or 1), number(value, "+.2f"), UP if value >= 0 else DOWN, width)
+    return bar(abs(value) / scale, number(value, "+.2f"), UP if value >= 0 else DOWN, width)
 
 
 def tint(value: float, scale: float) -> str:
     """Blue above zero and orange below, faint enough to read text on in either theme."""
-    return f"rgba({UP if value >= 0 else DOWN},{0.6 * min(abs(value) / (scale or 1), 1):.2f})"
+    return f"rgba({UP if value >= 0 else DOWN},{0.6 * min(abs(value) / scale, 1):.2f})"
 
 
 def tinted(pieces: Sequence[str], values: Sequence[float | None], scale: float) -> str:
@@ -89,7 +90,9 @@ def tinted(pieces: Sequence[str], values: Sequence[float | None], scale: float) 
     def one(piece: str, value: float) -> str:
         line = ";text-decoration:underline" if value < -0.1 * scale else ""
         style, title = f"background-color:{tint(value, scale)}{line}", number(value, "+.3f")
-        return f'<span class="word" style="{style}" title="{title}">{text(piece)}</span>'
+        word = piece.lstrip(" ") or piece
+        gap = piece.removesuffix(word)
+        return f'{gap}<span class="word" style="{style}" title="{title}">{text(word)}</span>'
 
     return "".join(one(piece, value or 0.0) for piece, value in zip(pieces, values, strict=True))
 
@@ -100,4 +103,5 @@ def legend(scale: float, meaning: str) -> str:
 
 
 def largest(values: Iterable[float | None]) -> float:
-    return max((abs(value or 0.0) for value in values), default=0.0)
+    """A scale for these values. It is at least 0.01, so that rounding errors get no colour."""
+    return max([0.01, *(abs(value or 0.0) for value in values)])

@@ -30,14 +30,14 @@ class Reading:
 
 
 def read(reward: Reward, row: Row, reply: str) -> Reading:
-    """Pieces are words. Each costs a call, so a long text is read in runs of several words."""
-    words = re.findall(r"\s*\S+\s*", reply)
-    most = min(max(8000 // (len(row["prompt"]) + len(reply) + 1), 4), 24)
+    """Pieces are words and marks. Each costs a score, so a long text is read in runs of them."""
+    words = re.findall(r"\s*(?:[\w'’]+|[^\w\s]+)|\s+$", reply)
+    most = min(max(8000 // (len(row["prompt"]) + len(reply) + 1), 4), 32)
     size = max(math.ceil(len(words) / most), 1)
     pieces = ["".join(words[i : i + size]) for i in range(0, len(words), size)]
     without = ["".join(pieces[:i] + pieces[i + 1 :]) for i in range(len(pieces))]
-    if without:  # or the last word's effect would include that of a trailing space
-        without[-1] = without[-1].rstrip()
+    if without:  # or the first word's effect would include that of a leading space
+        without[0] = without[0].lstrip()
     whole, *rest = _scores(reward, row, [reply, *without])
     return Reading(whole, pieces, [whole - score for score in rest])
 
@@ -94,7 +94,7 @@ def comparison(
 
 def _principles(reward: RubricReward, row: Row, replies: Sequence[str]) -> str:
     scores = reward.by_principle([row["prompt"]] * 2, replies)
-    scale = scores.abs().max().item()
+    scale = h.largest(scores.flatten().tolist())
     return h.table(
         ["Principle", "Weight", "Wants", "Reply A (higher is better)", "Reply B"],
         (
