@@ -240,7 +240,8 @@ SCORING = [
         A tie keeps its label, and so does a pair with a NaN score.
         chosen, rejected: (batch,) scores. Returns (batch,) booleans.""",
         hint="One strict comparison does it all, since any comparison with NaN is False.",
-        inputs=lambda d: {"chosen": d.row(), "rejected": d.row()},
+        # Offset so that none ties by chance: ties have their own case, with its own advice.
+        inputs=lambda d: {"chosen": d.row(), "rejected": d.row() + 0.001},
         options={"margin": 0.875},
         mistakes={
             "The sign is reversed: you flip the pairs that the model agrees with.": (

@@ -42,7 +42,8 @@ class Submission:
     def statements(self, name: str) -> list[str]:
         """The answer's cell, after the imports, functions and constants that it refers to."""
         own = _parse(self.answers[name])
-        needed, waiting = set(), list(own)
+        needed: set[str] = set()
+        waiting = list(own)
         while waiting:
             used = {node.id for node in ast.walk(waiting.pop()) if isinstance(node, ast.Name)}
             for other in (used & self._definitions.keys()) - needed - {f"my_{name}"}:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -110,7 +111,10 @@ def _example(case: Case, tried: Attempt, right: Any) -> str:
 
 
 def _literal(value: Any, indent: int) -> str:
-    text = f"{value:.6g}" if isinstance(value, float) else repr(value)
-    lines = text.replace("tensor(", "torch.tensor(").splitlines()
-    lines = lines if len(lines) <= 12 else [*lines[:5], "..."]
-    return ("\n" + " " * (indent + len("torch."))).join(lines)
+    """Code to paste. Through NumPy, since lessons turn down the digits that torch prints."""
+    if not isinstance(value, Tensor):
+        return f"{value:.6g}" if isinstance(value, float) else repr(value)
+    array = (value.double() if value.is_floating_point() else value).numpy(force=True)
+    margin = " " * (indent + len("torch.tensor("))
+    options: Case = {"precision": 4, "suppress_small": True, "threshold": 100}
+    return f"torch.tensor({np.array2string(array, 120, separator=', ', prefix=margin, **options)})"

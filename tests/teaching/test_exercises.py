@@ -1,6 +1,7 @@
 import inspect
 import json
 import math
+import random
 from collections import Counter
 from html import escape
 
@@ -18,6 +19,7 @@ from rlhf_nb.teaching.exercises import EXERCISES, check
 def checked(monkeypatch):
     """Runs `check` as a notebook does, and gives what it returned and what it showed."""
     shown = []
+    monkeypatch.setattr(random, "SystemRandom", lambda: random.Random(0))
     monkeypatch.setattr(exercises, "display", lambda page, raw: shown.append(page))
 
     def run(name, answer):
