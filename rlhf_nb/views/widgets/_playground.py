@@ -92,10 +92,10 @@ def _cards(columns: Sequence[Column]) -> str:
     )
 
 
-def _footnote(columns: Sequence[Column], prompt: str, sampling: Sampling) -> str:
+def _footnote(columns: Sequence[Column], reward: Reward, prompt: str, sampling: Sampling) -> str:
     words = (
-        "KL is log π − log π_start for this one reply, so it can be negative. "
-        "For best-of-N it is a bound on the average."
+        f"Scored by: {reward.name}. KL is log π − log π_start for this one reply, so it can be "
+        "negative. For best-of-N it is a bound on the average."
     )
     if own := [c.name for c in columns if c.start is not columns[0].start]:
         words += f" Measured from a starting model of its own: {', '.join(own)}."
@@ -138,7 +138,7 @@ def playground(
 
     with ui.MODELS:
         first = generate(columns(_N), extra | {"prompt": prompt}, sampling, reward, seed=0)
-        found = _cards(first) + _footnote(first, prompt, sampling)
+        found = _cards(first) + _footnote(first, reward, prompt, sampling)
     first_state = h.said(f"{h.soft('Prompt')} {h.text(prompt, 600)}") + found
     if ui.headless():
         display(ui.static(_TITLE, first_state), raw=True)
@@ -163,7 +163,7 @@ def playground(
         chosen = Sampling(length, temperature, top_k, top_p, sampling.stop, sampling.batch_size)
 
         def work(unwanted: Event) -> None:
-            drawn, note = 0.0, _footnote(columns(n), asked["prompt"], chosen)
+            drawn, note = 0.0, _footnote(columns(n), reward, asked["prompt"], chosen)
 
             def draw(now: list[Column]) -> bool:
                 nonlocal drawn
