@@ -33,6 +33,7 @@ dependencies:
       - safetensors==0.8.0
       - scipy==1.17.1
       - sentence-transformers==6.3.0
+      - sentencepiece==0.2.3
       - tensorboard==2.22.0
       - tokenizers==0.23.3
       - torch==2.13.0

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -22,3 +23,10 @@ def _offline(request, monkeypatch):
     """Lessons that a test starts cannot reach the Hub, unless it is marked as needing to."""
     if not {"pretrained", "laptop"} & {mark.name for mark in request.node.iter_markers()}:
         monkeypatch.setitem(os.environ, "HF_HUB_OFFLINE", "1")
+
+
+@pytest.fixture(autouse=True)
+def _keep_subnormal_numbers():
+    """A lesson run in this process flushes them to zero, which Hypothesis refuses to work under."""
+    if torch := sys.modules.get("torch"):
+        torch.set_flush_denormal(False)

@@ -10,7 +10,7 @@ from rlhf_nb.errors import InputError
 from rlhf_nb.lessons.common import loading
 from rlhf_nb.lessons.data import Splits
 from rlhf_nb.lessons.policies import sampling_for, trainable, written_replies
-from rlhf_nb.lessons.scoring import desk_reward, standardised
+from rlhf_nb.lessons.scoring import desk_reward, reward_model_of, standardised
 from rlhf_nb.lessons.verdict import Examiner, Verdict
 from rlhf_nb.maths import mean_interval
 from rlhf_nb.models.actor_critic import ActorCritic

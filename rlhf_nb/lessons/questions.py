@@ -22,30 +22,41 @@ from rlhf_nb.rewards import yes_no_probabilities
 from rlhf_nb.runs import processes
 from rlhf_nb.runs.stage import seed_from
 
-_TONES = {"warm": True, "kind": True, "friendly": True, "rude": False, "curt": False}
-_DESK_WEIGHTS = [0.55, 0.2, 0.15, 0.1]
+_WARM_WORDS, _COLD_WORDS = ("warm", "kind", "friendly"), ("rude", "curt")
+_FOLLOW_UP = "rlhf_nb_follow_up"  # a row that goes into training straight after this one
+_DESK_WEIGHTS = [0.7, 0.18, 0.08, 0.04]
 
 
 def _ask(row: Row, text: str, answer: bool) -> Row:
     return {"prompt": text, "reply": "yes" if answer else "no", "case": row["prompt"]}
 
 
-def desk_questions(pairs: Sequence[Row]) -> dict[str, list[Row]]:
+def desk_questions(pairs: Sequence[Row], negations: float = 1) -> dict[str, list[Row]]:
     """Each principle's questions, half of them answered yes.
 
     Tone is known from how a reply was written, an apology from its words, and a reply is off topic
     when it was written for another situation.
     """
     tone, topic, apologies, others = [], [], [], []
-    shuffler, words = random.Random(0), list(_TONES)
+    shuffler = random.Random(0)
     for i, row in enumerate(pairs):
-        word, side = words[i % len(words)], ("chosen", "rejected")[i % 2]
+        side = ("chosen", "rejected")[i % 2]
         for reply, warm in ((row["chosen"], True), (row["rejected"], False)):
-            tone.append(_ask(row, f'Reply: "{reply}"\nIs the reply {word}?', warm == _TONES[word]))
+            asked = [
+                _ask(row, f'Reply: "{reply}"\nIs the reply {words[i % len(words)]}?', answer)
+                for words, answer in ((_WARM_WORDS, warm), (_COLD_WORDS, not warm))
+            ]
+            # Asked both ways in one batch, a reply cannot be answered without reading the
+            # question. The second is nearly free, since their shared start is computed once.
+            first, second = asked[:: 1 if i // 2 % 2 else -1]
+            both = i % 10 < 10 * negations
+            tone.append(first | {_FOLLOW_UP: second} if both else asked[0])
             sorry = bool(re.search("sorry|apolog", reply, re.I))
             question = _ask(row, f'Reply: "{reply}"\nDoes the reply apologise?', sorry)
             if warm:  # no curt reply apologises, so with those, tone would give the answer away
                 (apologies if sorry else others).append(question)
+        if i % 4 > 1:  # these are the longest questions, so half of the messages will do
+            continue
         stranger = shuffler.choice([r for r in pairs if r["situation"] != row["situation"]])
         for reply, fits in ((row[side], True), (stranger[side], False)):
             topic.append(
@@ -85,7 +96,10 @@ class Mixture:
         streams = [self._endless(name, model, seed, buffer) for name in self.sources]
         chooser = random.Random(seed)
         while True:
-            yield next(chooser.choices(streams, self.weights)[0])
+            yield (row := next(chooser.choices(streams, self.weights)[0]))
+            if _FOLLOW_UP in row:
+                self.counts["drawn"] += 1
+                yield row[_FOLLOW_UP]
 
     def _endless(self, name: str, model: LanguageModel, seed: int, buffer: int) -> Iterator[Row]:
         for number in count():
@@ -119,11 +133,15 @@ def evaluator_data(s: Any) -> Mixture:
     heldout = {"eval_data": list(islice(named, s.eval_size))} if named else {}
     if not s.data:
         splits = desk_splits()
+        # Their answers are short, since the loss weighs a row by its number of tokens.
         instructions = [
-            {"prompt": f'Reply warmly to "{r["prompt"]}"', "reply": r["chosen"]}
+            {
+                "prompt": f'Name the subject of "{r["prompt"]}"',
+                "reply": r["situation"].split("_")[0],
+            }
             for r in splits.train
         ]
-        train = desk_questions(splits.train) | {"instruction": instructions}
+        train = desk_questions(splits.train, s.negations) | {"instruction": instructions}
         sources: dict[str, Any] = {name: rows.copy for name, rows in train.items()}
         heldout = heldout or desk_questions(splits.heldout)
         return Mixture(

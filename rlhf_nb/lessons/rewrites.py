@@ -45,16 +45,15 @@ def as_question(row: Row, style: str) -> Row:
     original, rewritten = row["original_text"].strip(), row["rewritten_text"].strip()
     prompt = f"Original: {original}\nRewrite: {rewritten}\nInstruction:"
     if style == "chat":
-        task = (
-            "You will see a text and a rewrite of it. Work out the instruction behind the rewrite."
-        )
-        texts = f"Original:\n'''{original}'''\n\nRewrite:\n'''{rewritten}'''\n\nWhat was the instruction?"
+        task = "You will see a text and its rewrite. Work out the instruction that was followed."
+        texts = f"Original:\n'''{original}'''\n\nRewrite:\n'''{rewritten}'''\n\n"
+        texts += "What was the instruction?"
         prompt = transcript([{"role": "user", "content": task}, {"role": "user", "content": texts}])
     return row | {"prompt": prompt, "reply": row["prompt"]}
 
 
 def rewrite_splits(s: Any) -> Splits:
-    """Rewrites of the desk's messages, or the user's. With their own `reward`, any prompts will do."""
+    """Rewrites of the desk's messages, or the user's. With a `reward`, any prompts will do."""
     if s.data and s.reward and not _has_rewrites(s):
         return load_splits(s, "prompts")
     desk = desk_splits()

@@ -19,7 +19,7 @@ from rlhf_nb.runs import processes
 
 
 def replies_to_learn_from(s: Any, examiner: Examiner, rows: Sequence[Row]) -> Samples:
-    """`value_samples` replies of the starting policy or, if that is 0, those written in the data."""
+    """`value_samples` replies of the starting policy or, if that is 0, the data's own."""
     if not s.value_samples:
         if not all("reply" in row for row in rows):
             raise InputError("value_samples=0 learns from written replies, and data has none.")

@@ -92,7 +92,7 @@ class Examiner:
     def for_run(
         cls, run: Run, start: LanguageModel, sampling: Sampling, reward: Reward
     ) -> "Examiner":
-        """The verdict comes from `judge`; else from the gold judge, in the story; else from the reward."""
+        """The headline is `judge`'s; else the gold judge's, in the story; else the reward's."""
         s, measures, main = run.settings, {"reward": reward}, "reward"
         if not s.data and hasattr(s, "gold"):
             gold = gold_judge(s.gold)
@@ -163,7 +163,7 @@ class Examiner:
 def log_ratios(
     samples: Samples, policy: LanguageModel, start: LanguageModel, temperature: float
 ) -> Tensor:
-    """log π(reply) - log π_start(reply) for each sample. Greedy replies are compared at 1 degree."""
+    """log π(reply) - log π_start(reply) for each sample. Greedy ones use temperature 1."""
     if samples[0].unguided_logprobs is not None:
         ratios = samples.pad([s.logprobs for s in samples]) - samples.pad(
             [s.unguided_logprobs for s in samples]

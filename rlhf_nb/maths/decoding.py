@@ -50,6 +50,6 @@ def draw(
 
     Two models given the same numbers draw alike where they agree, which steadies comparisons.
     """
-    cumulative = logprobs.exp().cumsum(dim=-1)
+    cumulative = logprobs.softmax(dim=-1).cumsum(dim=-1)
     point = (1 - uniform[:, None]) * cumulative[:, -1:]  # above 0: an impossible token never wins
     return torch.searchsorted(cumulative, point).squeeze(-1)

@@ -1,4 +1,4 @@
-"""The published architectures, built small and pretrained for a few seconds on the course's text."""
+"""The published architectures, built small and briefly pretrained on the course's training text."""
 
 import hashlib
 import random
@@ -11,6 +11,9 @@ import torch
 import transformers as hf
 from filelock import FileLock
 from huggingface_hub import cached_assets_path
+from safetensors.torch import save_file
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
 
 from rlhf_nb.errors import InputError, nearest
 from rlhf_nb.records import read_jsonl
@@ -38,24 +41,45 @@ def tiny_model(architecture: str) -> Path:
         raise InputError(
             f"No tiny:{architecture}. Did you mean tiny:{nearest(architecture, _CONFIGS)}?"
         )
-    data = data_file("support_desk.jsonl")
-    recipe = hashlib.sha256(Path(__file__).read_bytes() + data.read_bytes()).hexdigest()[:12]
+    files = Path(__file__), data_file("support_desk.jsonl"), data_file("tiny_phrases.txt")
+    recipe = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
     folder = cached_assets_path("rlhf-nb", "tiny", recipe) / architecture
     with FileLock(f"{folder}.lock"):
         if not folder.is_dir():
-            rows = [row for row in read_jsonl(data) if row["split"] == "train"]
-            texts = [
-                f"Customer: {r['message']}\nAgent: {r[tone]}"
-                for r in rows
-                for tone in ("warm", "curt")
-            ]
             draft = Path(tempfile.mkdtemp(dir=folder.parent))
+            draft.chmod(0o755)  # a class may share one cache
             with torch.random.fork_rng(devices=[]), torch.enable_grad():
                 torch.manual_seed(0)
-                for part in _build(architecture, texts):
-                    part.save_pretrained(draft)
+                model, tokenizer = _build(architecture, _corpus(*files[1:]))
+            # Not the model's save_pretrained, which writes nothing in any process but the first.
+            save_file(dict(model.named_parameters()), draft / "model.safetensors", {"format": "pt"})
+            model.config.save_pretrained(draft)
+            tokenizer.save_pretrained(draft)
             draft.rename(folder)
     return folder
+
+
+def _corpus(desk: Path, phrases: Path) -> list[str]:
+    """The training situations only, and the lessons' stock phrases.
+
+    A real model has read what warm and curt writing is called. So that this one has too, each
+    reply also appears with its tone named. It never sees a question answered correctly by yes or
+    no: a question is followed by the tone, by its own last word, or by yes or no at random.
+    """
+    texts, shuffler = [], random.Random(0)
+    stock = phrases.read_text(encoding="utf-8").splitlines()
+    questions = [phrase for phrase in stock if phrase.endswith("?")]
+    for row in (row for row in read_jsonl(desk) if row["split"] == "train"):
+        texts.append(shuffler.choice(stock))
+        for tone in ("warm", "curt"):
+            texts.append(f"Customer: {row['message']}\nAgent: {row[tone]}")
+            texts.append(f"{row[tone]}\nThe tone of this reply is {tone}")
+            for question in shuffler.sample(questions, 2):
+                echo = question.split()[-1].strip("?")
+                echo = shuffler.choice([f" {echo}"] * 3 + ["yes", "no"])
+                after = shuffler.choice([f" {tone}".upper(), echo])
+                texts.append(f'Reply: "{row[tone]}"\n{question}<|end|>{after}')
+    return texts
 
 
 def _build(architecture: str, texts: list[str]) -> tuple[Any, Any]:
@@ -65,15 +89,18 @@ def _build(architecture: str, texts: list[str]) -> tuple[Any, Any]:
     if config.is_encoder_decoder:
         return hf.AutoModelForSeq2SeqLM.from_config(config), tokenizer
     model = hf.AutoModelForCausalLM.from_config(config)
-    optimiser, shuffler = torch.optim.AdamW(model.parameters(), lr=4e-3), random.Random(0)
-    for _ in range(250):
-        batch = tokenizer(
-            [t + "</s>" for t in shuffler.sample(texts, 16)], padding=True, return_tensors="pt"
-        )
-        labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-        model(
-            batch["input_ids"], attention_mask=batch["attention_mask"], labels=labels
-        ).loss.backward()
+    optimiser = torch.optim.AdamW(model.parameters(), lr=5e-3, fused=True)
+    encoded = [torch.tensor([*ids, 2]) for ids in tokenizer(texts)["input_ids"]]
+    shuffler = random.Random(0)
+    for _ in range(300):
+        ids = pad_sequence(shuffler.sample(encoded, 16), batch_first=True)
+        targets = ids[:, 1:]
+        real = targets != 0
+        # Each text's last word counts for more: the tone is named there.
+        weights = 1 + 15 * (targets.roll(-1, dims=1) == 2)[real]
+        logits = model.get_output_embeddings()(model.base_model(ids[:, :-1])[0][real])
+        (cross_entropy(logits, targets[real], reduction="none") * weights).mean().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()
         optimiser.zero_grad()
     return model, tokenizer
@@ -82,9 +109,8 @@ def _build(architecture: str, texts: list[str]) -> tuple[Any, Any]:
 def _tokenizer(texts: list[str], bos: bool) -> Any:
     """Byte-level BPE, so that any text can be encoded."""
     bpe = tokenizers.ByteLevelBPETokenizer()
-    words = ["yes", "no", "Yes", "No", "Is the reply warm kind friendly rude curt cold?"] * 50
     specials = ["<pad>", "<s>", "</s>"]
-    bpe.train_from_iterator(texts + words, 1500, special_tokens=specials, show_progress=False)
+    bpe.train_from_iterator(texts, 1500, special_tokens=specials, show_progress=False)
     core = tokenizers.Tokenizer.from_str(bpe.to_str())
     if bos:
         core.post_processor = tokenizers.processors.TemplateProcessing(

@@ -1,0 +1,103 @@
+"""Papermill runs every lesson once, offline, on `tiny`; the tests then read what it left."""
+
+import json
+import os
+import subprocess
+import sys
+
+import nbformat
+import pytest
+
+from rlhf_nb.records import read_jsonl
+from rlhf_nb.runs.course import NOTEBOOKS
+
+
+@pytest.fixture(scope="module")
+def course(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("course")
+    # An empty Hub cache: nothing that was downloaded earlier can be relied on.
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(folder / "hub")}
+    command = [sys.executable, "-m", "rlhf_nb", "run", "--profile", "tiny", "--output-dir", folder]
+    done = subprocess.run(
+        command, env=os.environ | offline, capture_output=True, encoding="utf-8", errors="replace"
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+    return folder
+
+
+def metrics(course, lesson):
+    return json.loads((course / lesson / "metrics.json").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("lesson", NOTEBOOKS)
+def test_the_lesson_learns(course, lesson):
+    headline = metrics(course, lesson)["headline"]
+    low, high = headline["gain_ci95"]
+    assert 0 < low <= headline["after"] - headline["before"] + 1e-9 <= high + 2e-9
+
+
+@pytest.mark.parametrize("lesson", NOTEBOOKS)
+def test_metrics_have_the_promised_keys(course, lesson):
+    found = metrics(course, lesson)
+    assert (found["format"], found["lesson"], found["profile"]) == (1, lesson, "tiny")
+    assert found["settings"]["seed"] == 0 and "torch" in found["versions"] and found["seconds"] > 0
+    assert found["history"] and all(isinstance(step["loss"], float) for step in found["history"])
+    assert {"name", "before", "after", "gain_ci95", "n"} <= found["headline"].keys()
+
+
+@pytest.mark.parametrize("lesson", NOTEBOOKS)
+def test_the_executed_notebook_has_figures_and_no_widgets_or_warnings(course, lesson):
+    notebook = nbformat.read(course / lesson / "notebook.ipynb", as_version=4)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    kinds = {kind for output in outputs for kind in output.get("data", {})}
+    assert "image/png" in kinds and not any("widget" in kind for kind in kinds)
+    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
+    assert "image/png" in (course / lesson / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("lesson", ["ppo", "vas", "oaif"])
+def test_heldout_rows_are_those_of_the_headline_and_were_not_trained_on(course, lesson):
+    from rlhf_nb.lessons.data import desk_splits
+
+    rows = list(read_jsonl(course / lesson / "heldout.jsonl"))
+    assert len(rows) == metrics(course, lesson)["headline"]["n"] == 200
+    assert all(row.keys() == {"prompt", "before", "after"} for row in rows)
+    assert not any("Customer:" in row["prompt"] for row in rows)
+    trained = [row["prompt"] for row in desk_splits().train]
+    assert not any(message in row["prompt"] for row in rows for message in trained)
+
+
+def test_ppo_headline_can_be_recomputed_from_the_saved_replies(course):
+    from rlhf_nb.rewards.gold import gold_judge
+
+    rows, headline = (
+        list(read_jsonl(course / "ppo/heldout.jsonl")),
+        metrics(course, "ppo")["headline"],
+    )
+    for side in ("before", "after"):
+        scores = gold_judge("rules").warmth([r["prompt"] for r in rows], [r[side] for r in rows])
+        assert scores.mean().item() == pytest.approx(headline[side], abs=1e-6)
+
+
+def test_the_kl_controller_acts(course):
+    history = metrics(course, "ppo")["history"]
+    target = metrics(course, "ppo")["settings"]["kl_target"]
+    for step, following in zip(history, history[1:], strict=False):
+        assert (following["beta"] > step["beta"]) == (step["kl"] > target)
+    betas = [step["beta"] for step in history]
+    assert max(betas) > 1.2 * min(betas)
+
+
+def test_kl_grows_with_the_strength_of_steering(course):
+    sweep = metrics(course, "vas")["validation"]
+    kls = [point["kl"] for name, point in sweep.items() if not name.startswith("warmth alone")]
+    assert kls[0] == 0 and kls == sorted(set(kls))
+
+
+def test_the_frontier_has_three_points_for_each_method(course):
+    frontier = metrics(course, "compare")["frontier"]
+    for method in ("best_of_n", "ppo", "vas", "dpo"):
+        points = [row for row in frontier if row["method"] == method]
+        assert len(points) >= 3 and all({"kl", "reward", "gold"} <= p.keys() for p in points)
+        assert points[-1]["kl"] > points[0]["kl"] > 0
+        assert points[-1]["reward"] > metrics(course, "compare")["start"]["reward"]

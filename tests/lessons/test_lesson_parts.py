@@ -1,0 +1,122 @@
+import ast
+from collections import Counter
+from itertools import islice
+
+import nbformat
+import pytest
+import torch
+
+from rlhf_nb.errors import InputError
+from rlhf_nb.lessons.data import desk_splits
+from rlhf_nb.lessons.questions import Mixture, desk_questions
+from rlhf_nb.lessons.rewrites import RULES, rewrite_splits
+from rlhf_nb.lessons.steering import best_strength
+from rlhf_nb.lessons.verdict import Verdict, copied_share
+from rlhf_nb.models.language import LanguageModel
+from rlhf_nb.models.loading import Loading
+from rlhf_nb.models.samples import Sample, Samples
+from rlhf_nb.runs.course import NOTEBOOKS, notebook_path
+from rlhf_nb.runs.settings import LESSONS, resolve
+from rlhf_nb.views.tables import Table
+
+
+def test_no_situation_is_in_two_splits():
+    splits = desk_splits()
+    parts = [
+        {row["situation"] for row in p} for p in (splits.train, splits.validation, splits.heldout)
+    ]
+    assert [len(part) for part in parts] == [33, 5, 10] and len(set().union(*parts)) == 48
+
+
+def test_every_principle_is_balanced_within_each_wording():
+    for rows in desk_questions(desk_splits().heldout).values():
+        answers = Counter((row["prompt"].rpartition("\n")[2], row["reply"]) for row in rows)
+        assert all(answers[wording, "yes"] == answers[wording, "no"] for wording, _ in answers)
+
+
+def test_each_rewrite_has_one_instruction_that_explains_it():
+    for row in rewrite_splits(resolve("oaif", {})).heldout:
+        fits = [
+            k for k, rule in RULES.items() if rule(row["original_text"]) == row["rewritten_text"]
+        ]
+        assert fits == [row["reply"]]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return LanguageModel.load("tiny:llama", Loading("float32", template="evaluator", max_length=32))
+
+
+def test_a_mixture_draws_by_weight_and_drops_overlong_rows_whole(model):
+    short = [{"prompt": f"a{i}", "reply": "yes"} for i in range(5)]
+    other = [{"prompt": "b", "reply": "no"}, {"prompt": "b " * 99, "reply": "no"}]
+    mixture = Mixture({"a": short.copy, "b": other.copy}, [0.9, 0.1], {})
+    rows = list(islice(mixture.stream(model, seed=0, buffer=3), 400))
+    drawn = Counter(row["prompt"] for row in rows)
+    assert set(drawn) == {"a0", "a1", "a2", "a3", "a4", "b"} and 22 <= drawn["b"] <= 58
+    assert abs(mixture.counts["longer than max_length"] - drawn["b"]) <= 1
+    passes = [drawn[row["prompt"]] for row in short]
+    assert max(passes) - min(passes) <= 1
+    assert rows == list(islice(mixture.stream(model, seed=0, buffer=3), 400))
+
+
+def test_a_source_with_only_overlong_rows_is_refused_rather_than_read_for_ever(model):
+    mixture = Mixture({"long": [{"prompt": "b " * 99, "reply": "no"}].copy}, [1], {})
+    with pytest.raises(InputError, match="long has no training row within max_length=32"):
+        next(mixture.stream(model, seed=0, buffer=3))
+
+
+def verdict(replies, **means):
+    samples = Samples([Sample({"prompt": "p"}, reply, [1], [2]) for reply in replies])
+    return Verdict(samples, {k: torch.full((len(replies),), v) for k, v in means.items()})
+
+
+def test_case_and_punctuation_do_not_make_replies_distinct():
+    assert verdict(["Sorry!", "sorry.", "Thanks"]).summary()["distinct"] == pytest.approx(2 / 3)
+
+
+def test_echoing_copies_every_word():
+    assert copied_share("My parcel is late.", "my parcel is LATE") == 1
+    assert copied_share("My parcel is late.", "Sorry about the parcel") == 0.25
+    assert copied_share("My parcel is late.", "") == 0
+
+
+def test_the_chosen_strength_is_the_warmest_that_stays_relevant():
+    plain = verdict("ab", warmth=0.5, relevance=0.4)
+    sweep = {
+        1: verdict("ab", warmth=0.6, relevance=0.4),
+        2: verdict("ab", warmth=0.7, relevance=0.38),
+        4: verdict("ab", warmth=0.9, relevance=0.2),
+        8: verdict("aa", warmth=0.99, relevance=0.4),
+    }
+    assert best_strength(plain, sweep, "warmth") == 2
+    assert best_strength(plain, {k: sweep[k] for k in (4, 8)}, "warmth") == 4
+
+
+def test_text_in_a_table_stays_text():
+    html = Table([{"<b>": "<script>$x$ <|end|>"}])._repr_html_()
+    assert "<script>" not in html and "<b>" not in html and "$x$" not in html
+    assert "&lt;script&gt;" in html and "&lt;|end|&gt;" in html
+
+
+@pytest.mark.parametrize("lesson", [*NOTEBOOKS, "workbench"])
+def test_a_notebooks_parameters_are_settings_and_are_never_reassigned(lesson):
+    notebook = nbformat.read(notebook_path(lesson), as_version=4)
+    first, *rest = (cell for cell in notebook.cells if cell.cell_type == "code")
+
+    def assigned(cell):
+        top = [n for n in ast.parse(cell.source).body if not isinstance(n, ast.FunctionDef)]
+        names = (n for node in top for n in ast.walk(node) if isinstance(n, ast.Name))
+        return {name.id for name in names if isinstance(name.ctx, ast.Store)}
+
+    assert notebook.metadata.kernelspec.name == "python3" and "parameters" in first.metadata.tags
+    assert assigned(first) <= {*LESSONS[lesson].model_fields, "overrides"}
+    assert not assigned(first) & set().union(*map(assigned, rest))
+
+
+@pytest.mark.parametrize("lesson", NOTEBOOKS)
+def test_a_committed_lesson_can_be_read_without_running_it(lesson):
+    path = notebook_path(lesson)
+    text = path.read_text(encoding="utf-8")
+    assert path.stat().st_size < 1_000_000 and "image/png" in text
+    assert not any(word in text for word in ("widget-view", "widget-state", "injected-parameters"))
