@@ -127,7 +127,9 @@ class Examiner:
                 samples = policy.sample(
                     rows[i : i + size], self.sampling, n, seed=seed, guide=guide
                 )
-                kl = log_ratios(samples, policy, self.start, self.sampling.temperature)
+                kl = torch.zeros(len(samples))
+                if self.sampling.temperature:
+                    kl = log_ratios(samples, policy, self.start, self.sampling.temperature)
                 found += zip(samples.without_trunk(), kl.tolist(), strict=True)
             return found
 
@@ -141,9 +143,9 @@ class Examiner:
         copied = torch.tensor([copied_share(s.row["prompt"], s.reply) for s in samples])
         lengths = samples.mask.sum(dim=1).float().cpu()
         cut = (~samples.finished).float().cpu()
-        return Verdict(
-            samples, scores | {"kl": kl, "copied": copied, "tokens": lengths, "cut_off": cut}
-        )
+        if self.sampling.temperature:  # greedy replies are no sample, so they estimate no KL
+            scores["kl"] = kl
+        return Verdict(samples, scores | {"copied": copied, "tokens": lengths, "cut_off": cut})
 
     def conclude(self, run: Run, before: Verdict, after: Verdict, name: str = "") -> dict[str, Any]:
         """Write `heldout.jsonl`, and return the headline."""

@@ -78,6 +78,7 @@ def measures(verdicts: Mapping[str, Verdict], *keys: str) -> Image:
         bars = [_bar(v.scores[key], v.samples.prompts) for v in verdicts.values()]
         means, errors = zip(*bars, strict=True)
         ax.errorbar(means, range(len(bars)), xerr=errors, fmt="o", color=BLUE, capsize=3)
+        ax.xaxis.set_major_locator(MaxNLocator(4))
         ax.axvline(means[0], color=GREY, linestyle=":")
         ax.set_yticks(range(len(bars)), list(verdicts) if ax is axes[0] else [""] * len(bars))
         ax.set(title=_title(key), ylim=(len(bars) - 0.5, -0.5))
@@ -99,7 +100,15 @@ def margins(rows: Sequence[Row]) -> Image:
         for group in groups.values()
     ]
     style = {"color": [BLUE, ORANGE][: len(groups)], "label": list(groups)}
-    left.hist(backing, bins=24, stacked=True, hatch=["", "//"][: len(groups)], **style)
+    reach = max((abs(margin) for group in backing for margin in group), default=0) or 1
+    left.hist(
+        backing,
+        bins=24,
+        range=(-reach, reach),
+        stacked=True,
+        hatch=["", "//"][: len(groups)],
+        **style,
+    )
     left.axvline(0, color="black", linewidth=1)
     left.set(title="Pairs left of the line are flipped", ylabel="pairs")
     left.set_xlabel("score of the labelled winner minus the loser's")
