@@ -24,7 +24,7 @@ from rlhf_nb.runs.stage import seed_from
 
 _WARM_WORDS, _COLD_WORDS = ("warm", "kind", "friendly"), ("rude", "curt")
 _FOLLOW_UP = "rlhf_nb_follow_up"  # a row that goes into training straight after this one
-_DESK_WEIGHTS = [0.7, 0.18, 0.08, 0.04]
+_DESK_WEIGHTS = [0.7, 0.14, 0.05, 0.11]
 
 
 def _ask(row: Row, text: str, answer: bool) -> Row:
@@ -133,13 +133,11 @@ def evaluator_data(s: Any) -> Mixture:
     heldout = {"eval_data": list(islice(named, s.eval_size))} if named else {}
     if not s.data:
         splits = desk_splits()
-        # Their answers are short, since the loss weighs a row by its number of tokens.
+        # The answers are short, since the loss weighs a row by its number of tokens.
         instructions = [
-            {
-                "prompt": f'Name the subject of "{r["prompt"]}"',
-                "reply": r["situation"].split("_")[0],
-            }
-            for r in splits.train
+            {"prompt": f'Reply: "{row[side]}"\nDescribe the reply in one word.', "reply": word}
+            for row in splits.train
+            for side, word in (("chosen", "warm"), ("rejected", "rude"))
         ]
         train = desk_questions(splits.train, s.negations) | {"instruction": instructions}
         sources: dict[str, Any] = {name: rows.copy for name, rows in train.items()}

@@ -175,6 +175,8 @@ class Evaluator(Training):
     """Training rows over all processes, where `steps` is unset."""
     loss_on: Literal["answer", "all"] = "answer"
     """Which tokens count in the loss."""
+    negations: Share = 1
+    """The share of the desk's training replies that are also asked about as rude or curt."""
     shuffle_buffer: Count = 1000
     """Rows held for shuffling each stream."""
     memory_probe: bool = False
