@@ -1,0 +1,171 @@
+"""The run folder, checkpoints and batches, around a model of two weights."""
+
+import errno
+import json
+
+import pytest
+import torch
+
+from rlhf_nb.errors import InputError
+from rlhf_nb.runs import execute, processes
+from rlhf_nb.runs.checkpoints import checkpoints
+from rlhf_nb.runs.folder import finished, stale_inputs
+from rlhf_nb.runs.optimiser import Optimiser
+from rlhf_nb.runs.run import Run
+
+
+@pytest.fixture
+def begin(tmp_path):
+    runs = []
+
+    def begin(lesson="oaif", **given):
+        while runs:
+            runs.pop().release()
+        defaults = {"profile": "tiny", "output_dir": tmp_path}
+        defaults |= {"plain_checkpoints": False, "save_every": 2}
+        runs.append(Run(lesson, defaults | given))
+        return runs[-1]
+
+    yield begin
+    for run in runs:
+        run.release()
+
+
+def new_stage(run, steps):
+    torch.manual_seed(0)
+    return run.stage("toy", Optimiser(torch.nn.Linear(1, 1), 0.1), steps)
+
+
+def train(run, steps):
+    stage = new_stage(run, steps)
+
+    def loop():
+        for rows in stage.batches(range(5), 2):
+            x = torch.tensor(rows).float()[:, None] + torch.rand(2, 1)
+            loss = stage.optimiser.backward((stage.optimiser.model(x) - x).square().mean())
+            stage.optimiser.step()
+            yield {"loss": loss}
+
+    run.finish({"name": "toy"}, stage.track(loop()).history)
+    return finished(run.folder)
+
+
+def test_a_rerun_moves_the_old_folder_aside(begin, tmp_path):
+    first, second = train(begin(), 1), train(begin(), 2)
+    begin(), begin()  # a run that wrote nothing is not worth keeping
+    assert [finished(tmp_path / f"oaif.{n}") for n in (1, 2, 3)] == [first, second, {}]
+    assert sorted(p.name for p in tmp_path.glob("oaif*")) == ["oaif", "oaif.1", "oaif.2"]
+
+
+def test_two_runs_cannot_write_one_folder(begin, tmp_path):
+    first = begin()
+    with pytest.raises(InputError, match="Another run is writing"):
+        Run("oaif", {"profile": "tiny", "output_dir": tmp_path})
+    assert len(train(first, 1)["history"]) == 1
+
+
+def test_a_refused_resume_names_the_change_and_leaves_the_run_finished(begin, tmp_path):
+    data = tmp_path / "rows.jsonl"
+    data.write_text("one", encoding="utf-8")
+    metrics = train(begin(data=data, beta=0.1), 4)
+    with pytest.raises(InputError, match="beta was 0.1 and is now 0.2"):
+        begin(data=data, beta=0.2, resume=True)
+    with pytest.raises(InputError, match="past step 2"):
+        train(begin(data=data, beta=0.1, resume=True), 2)
+    data.write_text("two", encoding="utf-8")
+    with pytest.raises(InputError, match="the content of data has changed"):
+        begin(data=data, beta=0.1, resume=True)
+    assert finished(tmp_path / "oaif") == metrics
+
+
+def test_a_change_inside_a_saved_dataset_is_noticed(begin, tmp_path):
+    shard = tmp_path / "saved" / "train" / "data-00000-of-00001.arrow"
+    shard.parent.mkdir(parents=True)
+    shard.write_bytes(b"one")
+    train(begin(data=tmp_path / "saved"), 1)
+    shard.write_bytes(b"two")
+    with pytest.raises(InputError, match="the content of data has changed"):
+        begin(data=tmp_path / "saved", resume=True)
+
+
+def test_resuming_on_another_number_of_processes_is_refused(begin, tmp_path):
+    train(begin(), 1)
+    facts = tmp_path / "oaif" / "run.json"
+    facts.write_text(json.dumps(json.loads(facts.read_bytes()) | {"processes": 2}), "utf-8")
+    with pytest.raises(InputError, match="processes was 2 and is now 1"):
+        begin(resume=True)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(begin, tmp_path, monkeypatch):
+    def full(_, path):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    unbroken = train(begin(), 6)
+    train(begin(), 2)
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="No space left"):
+        patch.setattr(torch, "save", full)
+        train(begin(resume=True), 6)
+    assert [p.name for p in (tmp_path / "oaif/checkpoints/toy").iterdir()] == ["step-2"]
+    assert not finished(tmp_path / "oaif")
+    assert train(begin(resume=True), 6)["fingerprint"] == unbroken["fingerprint"]
+
+
+def test_only_the_newest_checkpoint_keeps_the_optimiser(begin, tmp_path):
+    train(begin(), 5)
+    saved = checkpoints(tmp_path / "oaif/checkpoints/toy")
+    assert {n: (p / "state.pt").exists() for n, p in saved.items()} == {2: 0, 4: 0, 5: 1}
+
+
+def test_processes_share_out_each_pass_and_draw_their_own_random_numbers(begin, monkeypatch):
+    stage, rows, draws = new_stage(begin(), 3), [], []
+    monkeypatch.setattr(processes, "count", lambda: 2)
+    for rank in (0, 1):
+        monkeypatch.setattr(processes, "rank", lambda rank=rank: rank)
+        for batch in stage.batches(range(12), 2):
+            rows += batch
+            draws.append(torch.rand(1).item())
+    assert sorted(rows) == list(range(12)) and len(set(draws)) == 6
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The lessons that were run for another's sake, with their parameters."""
+    calls = []
+
+    def stand_in(lesson, parameters):
+        calls.append((lesson, parameters))
+        Run(lesson, parameters).finish({"name": f"run {len(calls)}"})
+
+    monkeypatch.setattr(execute, "execute", stand_in)
+    return calls
+
+
+def test_a_missing_lesson_is_run_first_with_only_profile_folder_and_seed(
+    begin, ran, tmp_path, capsys
+):
+    run = begin("ppo", seed=3, steps=9, model="tiny:llama")
+    assert run.needs("relabel") == run.needs("relabel") == tmp_path / "relabel"
+    assert ran == [("relabel", {"profile": "tiny", "output_dir": tmp_path, "seed": 3})]
+    assert "needs relabel, which has no finished run here" in capsys.readouterr().out
+
+
+def test_an_unfinished_run_or_one_of_another_profile_is_not_reused(begin, ran, capsys):
+    new_stage(begin("relabel"), 1)
+    begin("ppo").needs("relabel")
+    train(begin("relabel", profile="laptop"), 1)
+    begin("ppo").needs("relabel")
+    assert len(ran) == 2 and "used the laptop profile" in capsys.readouterr().out
+
+
+def test_stale_output_is_named_and_made_again(begin, ran, tmp_path, capsys):
+    run = begin("ppo")
+    run.needs("relabel")
+    train(run, 1)
+    assert stale_inputs(run.folder) == []
+    train(begin("relabel"), 1)
+    assert stale_inputs(run.folder) == ["relabel"]
+    with pytest.raises(InputError, match="relabel has been run again"):
+        begin("ppo", resume=True).needs("relabel")
+    begin("vas").needs("ppo")
+    assert ran[-1][0] == "ppo" and "stale: relabel has changed" in capsys.readouterr().out

@@ -1,0 +1,127 @@
+import json
+
+import pytest
+
+from rlhf_nb import cli
+from rlhf_nb.errors import InputError
+from rlhf_nb.runs import execute
+from rlhf_nb.runs.run import Run
+from rlhf_nb.runs.settings import LESSONS, resolve
+
+
+@pytest.fixture(autouse=True)
+def _files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.jsonl").touch()
+    (tmp_path / "r.py").write_text("def warmth(prompts, replies): ...", encoding="utf-8")
+
+
+@pytest.mark.parametrize("profile", ["tiny", "laptop", "full"])
+def test_every_profile_is_valid_and_its_settings_can_be_given_back(profile):
+    for lesson in LESSONS.keys() - ({"compare"} if profile == "full" else set()):
+        settings = resolve(lesson, {"profile": profile})
+        assert settings.output_dir.parts[-2:] == ("runs", profile)
+        assert resolve(lesson, settings.model_dump(mode="json")) == settings
+
+
+def test_text_becomes_the_settings_type():
+    given = {"learning_rate": "1e-5", "resume": "false", "steps": "3", "kl_target": "null"}
+    s = resolve("ppo", given | {"adam_betas": "0.5, 0.6", "stop": "a, b", "output_dir": "null"})
+    assert (s.learning_rate, s.resume, s.steps, s.kl_target) == (1e-5, False, 3, None)
+    assert (s.adam_betas, s.stop, s.output_dir.name) == ((0.5, 0.6), ["a, b"], "laptop")
+
+
+@pytest.mark.parametrize(
+    ("lesson", "given", "message"),
+    [
+        ("ppo", {"learning_rat": 0.1}, "'learning_rat'. Did you mean 'learning_rate'"),
+        ("ppo", {"learning_rate": "fast"}, "learning_rate cannot be 'fast'"),
+        ("ppo", {"learning_rate": "nan"}, "learning_rate cannot be"),
+        ("ppo", {"batch_size": 0}, "batch_size cannot be 0"),
+        ("ppo", {"steps": True}, "steps cannot be True"),
+        ("ppo", {"steps": 2.5}, "steps cannot be 2.5"),
+        ("ppo", {"resume": "perhaps"}, "resume cannot be"),
+        ("ppo", {"precision": "bflat16"}, "Did you mean 'bfloat16'"),
+        ("ppo", {"profile": "tiney"}, "Did you mean 'tiny'"),
+        ("ppo", {"top_p": 0.9}, "top_p"),
+        ("ppo", {"max_new_tokens": 999}, "no room in max_length"),
+        ("ppo", {"data": "a.jsonl"}, "set reward or reward_model"),
+        ("ppo", {"reward": "r.py:warmth", "reward_model": "a/b"}, "not both"),
+        ("ppo", {"quantise": "nf4", "reward_model": "a/b"}, "lora_rank"),
+        ("ppo", {"reward_model": "./gone"}, "reward_model is ./gone, but there is no such"),
+        ("ppo", {"reward": "gone.rubric"}, "no such file"),
+        ("ppo", {"reward": "r.py"}, "Did you mean r.py:warmth"),
+        ("ppo", {"judge": "r.py:warmht"}, "no function 'warmht'. Did you mean r.py:warmth"),
+        ("ppo", {"overrides": "{beta: 1}"}, "not valid JSON"),
+        ("ppo", {"overrides": {"ppo": {"betta": 1}}}, "Did you mean 'ppo.beta'"),
+        ("ppo", {"overrides": {"vas.strenght": 1}}, "Did you mean 'vas.strength'"),
+        ("ppo", {"overrides": {"pop": {"beta": 1}}}, "no setting 'pop'"),
+        ("relabel", {"data": "gone.jsonl"}, "no such file"),
+        ("relabel", {"eval_split": "test"}, "neither is set"),
+        ("relabel", {"reward_model": "a/b", "folds": 2}, "folds"),
+        ("evaluator", {"data": "a.jsonl", "data_weights": "1,2"}, "one weight for each"),
+        ("evaluator", {"passes": 2}, "Set examples or steps"),
+        ("vas", {"batch_size": 6, "minibatch_size": 4}, "multiple of minibatch_size"),
+        ("oaif", {"samples_per_prompt": 1}, "samples_per_prompt cannot be 1"),
+    ],
+)
+def test_a_bad_setting_is_refused_by_name_before_the_folder_is_made(
+    lesson, given, message, tmp_path
+):
+    with pytest.raises(InputError, match=message):
+        Run(lesson, given | {"output_dir": "out"})
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "overrides", [{"beta": 0.3}, {"ppo.beta": 0.3, "oaif.beta": 9}, {"ppo": {"beta": 0.3}}]
+)
+def test_overrides_are_plain_dotted_or_nested_and_yield_to_a_parameter(overrides):
+    assert resolve("ppo", {"overrides": overrides}).beta == 0.3
+    assert resolve("ppo", {"overrides": json.dumps(overrides)}).beta == 0.3
+    assert resolve("ppo", {"overrides": overrides, "beta": 0.2}).beta == 0.2
+
+
+def test_a_users_setting_voids_the_defaults_that_described_the_profiles_own_run():
+    def full(lesson, **given):
+        return resolve(lesson, {"profile": "full", **given})
+
+    assert full("relabel", data="a.jsonl").split is None
+    assert full("relabel", eval_data="a.jsonl").eval_split is None
+    assert full("ppo", reward_model="a/b").reward_base is None
+    assert full("vas", reward="r.py:warmth").reward_model is None
+    assert full("ppo", passes=2).steps is None
+    assert full("ppo", beta=0).kl_target is None
+    assert full("ppo", learning_rate=1e-3).final_learning_rate is None
+
+
+@pytest.fixture
+def ran(monkeypatch, tmp_path):
+    lessons = []
+    monkeypatch.setattr(execute, "execute", lambda name, *_, **__: lessons.append(name) or tmp_path)
+    return lessons
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--profile", "full"],
+        ["-p", "data", "a.jsonl", "-p", "reward", "r.py:warmth"],
+        ["-p", "ppo.model", "a/b"],
+    ],
+)
+def test_compare_is_skipped_with_nothing_to_compare_and_refused_if_named(words, ran, capsys):
+    assert cli.main(["run", "ppo", "vas", "compare", "--output-dir", "out", *words]) == 1
+    assert ran == [] and "compare needs" in capsys.readouterr().err
+    assert cli.main(["run", "--output-dir", "out", *words]) == 0
+    assert ran == ["foundations", "evaluator", "relabel", "ppo", "vas", "oaif"]
+    assert "Skipping lesson 06" in capsys.readouterr().out
+
+
+def test_compare_refuses_an_earlier_run_on_a_users_data_before_running_anything(ran, tmp_path):
+    (tmp_path / "ppo").mkdir()
+    metrics = {"settings": {"profile": "laptop", "data": "a.jsonl"}}
+    (tmp_path / "ppo" / "metrics.json").write_text(json.dumps(metrics), encoding="utf-8")
+    with pytest.raises(InputError, match="ppo has your own data"):
+        Run("compare", {"output_dir": tmp_path})
+    assert ran == [] and not (tmp_path / "compare").exists()
