@@ -1,5 +1,6 @@
 """Reverse prompting: a text, its rewrite, and the instruction that led from one to the other."""
 
+import random
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.lessons.data import Splits, desk_splits, load_splits
+from rlhf_nb.lessons.policies import written_replies
 from rlhf_nb.lessons.scoring import named_reward
 from rlhf_nb.lessons.verdict import Verdict
 from rlhf_nb.records import Row, read_rows, transcript
@@ -72,6 +74,15 @@ def _has_rewrites(s: Any) -> bool:
     except InputError:
         return False
     return True
+
+
+def demonstrations(s: Any, rows: Sequence[Row]) -> list[Row]:
+    """The warm start's rows. Some of the course's own may be vague, as a hurried writer's are."""
+    share, shuffler = 0 if s.data else s.vague_share, random.Random(0)
+    return [
+        row | {"reply": "Change it."} if shuffler.random() < share else row
+        for row in written_replies(rows)
+    ]
 
 
 def prompt_format(s: Any) -> tuple[str, str]:

@@ -251,6 +251,8 @@ class OAIF(Generating):
     """The KL weight."""
     samples_per_prompt: Annotated[int, Field(ge=2)] = 4
     """Replies drawn for each training prompt."""
+    vague_share: Share = 0
+    """The share of the course's own warm-start answers that is replaced by a vague one."""
     cold_steps: Whole = 8
     """Updates in the demonstration of DPO without a warm start."""
     loss_type: Literal["sigmoid", "ipo", "hinge"] = "sigmoid"
