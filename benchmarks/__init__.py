@@ -1,0 +1,1 @@
+"""This project's code paths, timed against the usual tools. See docs/performance.md."""

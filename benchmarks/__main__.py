@@ -1,0 +1,77 @@
+"""python -m benchmarks [CASE...] --json FILE"""
+
+import argparse
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from benchmarks.cases import TARGETS
+from benchmarks.compare import compare
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks", description="See docs/performance.md.")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(TARGETS)}; or all")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="add the results to this file")
+    parser.add_argument("--repeats", type=int, default=3, help="timed runs of each side, from 3")
+    parser.add_argument("--tiny", action="store_true", help="tiny models, to try the code only")
+    parser.add_argument("--no-growth", action="store_true", help="skip ten times the pairs")
+    args = parser.parse_args()
+    if unknown := [name for name in args.cases if name not in TARGETS]:
+        parser.error(f"there is no case {unknown[0]!r}: choose from {', '.join(TARGETS)}")
+    if args.repeats < 3:
+        parser.error("--repeats must be at least 3")
+    try:
+        _merge(args.json, {})
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot add results to {args.json}: {error}")
+
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # these are CPU benchmarks
+    failed = []
+    for name in args.cases or TARGETS:
+        try:
+            result = compare(
+                name, args.tiny, args.repeats, name == "relabel" and not args.no_growth
+            )
+        except Exception:  # the other cases are still worth having
+            traceback.print_exc()
+            failed.append(name)
+            continue
+        print(_summary(name, result), flush=True)
+        _merge(args.json, {name: result})
+    if failed:
+        print(f"No result for {', '.join(failed)}.", file=sys.stderr)
+    return int(bool(failed))
+
+
+def _merge(path: Path | None, new: dict[str, Any]) -> None:
+    if path is None:
+        return
+    old = json.loads(path.read_text(encoding="utf-8") or "{}") if path.exists() else {}
+    if not isinstance(old, dict):
+        raise ValueError("it holds no JSON object")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_text(json.dumps(old | new, indent=2) + "\n", encoding="utf-8")
+    draft.replace(path)
+
+
+def _summary(name: str, r: dict[str, Any]) -> str:
+    text = (
+        f"{name}: ours {r['ours_s']:.2f} s, peer {r['peer_s']:.2f} s, ratio {r['ratio']:.2f} "
+        f"(must {r['must']:g}, goal {r['goal']:g}), {r['peak_mb']:.0f} MB, "
+        f"{r['matmul_share']:.0%} of {r['matmul_gflops']:.0f} GFLOP/s"
+    )
+    if growth := r.get("growth"):
+        text += (
+            f"\n{name} at ten times the rows: time x{growth['time_ratio']:.1f}, "
+            f"memory x{growth['memory_ratio']:.2f}"
+        )
+    return text
+
+
+if __name__ == "__main__":
+    sys.exit(main())

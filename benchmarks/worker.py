@@ -1,0 +1,101 @@
+"""The jobs of a process that holds one side of one case."""
+
+import importlib
+import platform
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from benchmarks.common import Setup, Side
+
+_side: Side
+
+
+def load(case: str, side: str, tiny: bool, scratch: Path) -> dict[str, Any]:
+    global _side
+    torch.set_flush_denormal(True)  # as the lessons do
+    _side = getattr(importlib.import_module(f"benchmarks.cases.{case}"), side)(Setup(tiny, scratch))
+    return {
+        "tool": _side.tool,
+        "slack": _side.slack,
+        "data": _side.data,
+        "tiny": tiny,
+        "precision": "float32",
+        "threads": torch.get_num_threads(),
+        "cpu": torch.cpu.get_capabilities().get("cpu_name") or platform.machine(),
+    }
+
+
+def check() -> dict[str, list[float]]:
+    return {name: values.detach().flatten().tolist() for name, values in _side.check().items()}
+
+
+def time_run(number: int) -> dict[str, float]:
+    """Operations are counted in the first run only, which is also the one that warms up."""
+    torch.manual_seed(number)
+    with _counting() if number == 0 else nullcontext({}) as counted:
+        return _measure(_side.run, _side.clock) | counted
+
+
+def growth() -> dict[str, Any]:
+    """One run as usual, and one on ten times the rows."""
+    assert _side.tenfold
+    usual, tenfold = (_measure(run, _side.clock) for run in (_side.run, _side.tenfold))
+    return {
+        "usual": usual,
+        "tenfold": tenfold,
+        "time_ratio": tenfold["seconds"] / usual["seconds"],
+        "memory_ratio": tenfold["peak_mb"] / usual["peak_mb"],
+    }
+
+
+def matmul_gflops() -> float:
+    """The rate sustained over a second of multiplying 1024-square matrices."""
+    a, b = torch.randn(2, 1024, 1024)
+    out = a @ b
+    start, products = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - start) < 1:
+        torch.mm(a, b, out=out)
+        products += 1
+    return products * 2 * 1024**3 / seconds / 1e9
+
+
+def _measure(run: Callable[[], int], clock: Callable[[], float]) -> dict[str, float]:
+    """Memory is polled, since the system's own high-water mark would include loading."""
+    process, done = psutil.Process(), threading.Event()
+    resident = [process.memory_info().rss]
+
+    def poll() -> None:
+        while not done.wait(0.02):
+            resident.append(process.memory_info().rss)
+
+    threading.Thread(target=poll, daemon=True).start()
+    try:
+        start = clock()
+        tokens = run()
+        seconds = clock() - start
+    finally:
+        done.set()
+    return {"seconds": seconds, "tokens": tokens, "peak_mb": max(resident) / 1e6}
+
+
+@contextmanager
+def _counting() -> Iterator[dict[str, float]]:
+    """Count the operations of linear layers, with the backward passes that they will need."""
+    counted = {"flops": 0.0}
+
+    def count(module: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
+        if isinstance(module, nn.Linear):
+            gradients = inputs[0].requires_grad + module.weight.requires_grad
+            products = 1 + gradients * output.requires_grad
+            counted["flops"] += 2 * output.numel() * module.in_features * products
+
+    with nn.modules.module.register_module_forward_hook(count):
+        yield counted
