@@ -18,7 +18,7 @@ def kl_shaped_rewards(
 
     Padding earns 0 (Ziegler et al., 2019).
     """
-    rewards = (-beta * (logprobs - ref_logprobs)).where(mask, 0.0)
+    rewards = (beta * (ref_logprobs - logprobs)).where(mask, 0.0)
     rewards[torch.arange(len(scores)), mask.sum(dim=1) - 1] += scores
     return rewards
 
