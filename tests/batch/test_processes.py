@@ -16,7 +16,7 @@ def length(prompts, replies, id):
 
 
 def rows_trained_on(spy, rank):
-    """The rows of each call with 6 replies: 3 prompts by 2 samples, which only training makes."""
+    """The rows of each call with 6 replies: 3 prompts by 2 samples, as training makes them."""
     calls = map(json.loads, spy.with_suffix(f".py.{rank}").read_text(encoding="utf-8").splitlines())
     return [row for call in calls if len(call) == 6 == 2 * len(set(call)) for row in set(call)]
 
@@ -58,7 +58,8 @@ def test_five_lessons_on_two_processes(course, pairs, length_reward):
         assert asked == [row["prompt"] for row in pairs[200:205]]
 
     assert not spies["ppo"].with_suffix(".py.1").exists()  # the first process scored for both
-    by_rank = rows_trained_on(spies["oaif"], 0) + rows_trained_on(spies["oaif"], 1)
+    # Lesson 05's update by hand also takes 3 prompts, before training starts.
+    by_rank = rows_trained_on(spies["oaif"], 0)[3:] + rows_trained_on(spies["oaif"], 1)[3:]
     for seen in (rows_trained_on(spies["ppo"], 0), by_rank):
         assert list(Counter(seen).values()) == [1] * 12
 
