@@ -38,9 +38,9 @@ def desk_pairs() -> list[Row]:
 def desk_splits() -> Splits:
     """Split by situation, the same for every seed. The warm reply is also each row's `reply`."""
     rows = [row | {"reply": row["chosen"]} for row in desk_pairs()]
-    return Splits(
-        *([r for r in rows if r["split"] == name] for name in ("train", "validation", "heldout"))
-    )
+    names = ("train", "validation", "heldout")
+    train, validation, heldout = ([r for r in rows if r["split"] == name] for name in names)
+    return Splits(train, validation, heldout)
 
 
 def eval_rows(s: Any, need: Any, counts: Counter[str] | None = None) -> Iterator[Row] | None:

@@ -37,7 +37,9 @@ def desk_questions(pairs: Sequence[Row], negations: float = 1) -> dict[str, list
     Tone is known from how a reply was written, an apology from its words, and a reply is off topic
     when it was written for another situation.
     """
-    tone, topic, apologies, others = [], [], [], []
+    tone, topic = [], []
+    apologies: list[Row] = []
+    others: list[Row] = []
     shuffler = random.Random(0)
     for i, row in enumerate(pairs):
         side = ("chosen", "rejected")[i % 2]
@@ -201,7 +203,8 @@ def examine(model: LanguageModel, data: Mixture) -> dict[str, tuple[Tensor, list
 
     Accuracies come first, and the very first is the headline.
     """
-    accuracies, likelihoods = {}, {}
+    accuracies: dict[str, tuple[Tensor, list[Any]]] = {}
+    likelihoods = {}
     for name, rows in data.heldout.items():
         fitting = [row for row in rows if data.fits(model, row)]
         data.counts[f"held out from {name}, but longer than max_length"] = len(rows) - len(fitting)

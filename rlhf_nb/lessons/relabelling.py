@@ -30,7 +30,8 @@ def out_of_fold(
     run: Run, rows: Sequence[Row], loss: Formula, flip: Formula
 ) -> dict[tuple[str, ...], Row]:
     """A verdict on each training row from a model trained on the other folds."""
-    s, verdicts = run.settings, {}
+    s = run.settings
+    verdicts: dict[tuple[str, ...], Row] = {}
     for fold in range(s.folds if s.folds > 1 else 0):
         if inside := [row for row in rows if fold_of(row, s.folds) == fold]:
             model = new_reward_model(s)

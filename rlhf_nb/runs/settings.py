@@ -113,7 +113,7 @@ def _overrides(lesson: str, overrides: Any) -> dict[str, Any]:
         overrides = _json("overrides", overrides)
     if not isinstance(overrides, Mapping):
         raise InputError('overrides must be a JSON object, such as {"beta": 0.1}.')
-    flat = {}
+    flat: dict[Any, Any] = {}
     for key, value in overrides.items():
         nested = key in LESSONS and isinstance(value, Mapping)
         flat |= {f"{key}.{k}": v for k, v in value.items()} if nested else {key: value}

@@ -4,6 +4,7 @@ from io import BytesIO
 from typing import Any
 
 import matplotlib as mpl
+from cycler import cycler
 from IPython.display import Image
 from matplotlib.figure import Figure
 
@@ -22,7 +23,7 @@ MARKERS = "os^DvP"
 mpl.rcParams.update(
     {
         "text.parse_math": False,  # labels can hold users' text, and $x$ must stay $x$
-        "axes.prop_cycle": mpl.cycler(color=COLOURS),
+        "axes.prop_cycle": cycler(color=COLOURS),
         "axes.spines.top": False,
         "axes.spines.right": False,
         "axes.titlelocation": "left",
