@@ -143,7 +143,7 @@ def evaluator_data(s: Any) -> Mixture:
         ]
         train = desk_questions(splits.train, s.negations) | {"instruction": instructions}
         sources: dict[str, Any] = {name: rows.copy for name, rows in train.items()}
-        heldout = heldout or desk_questions(splits.heldout)
+        heldout = heldout or desk_questions(splits.heldout, 1 if s.negations else 0)
         return Mixture(
             sources, s.data_weights or _DESK_WEIGHTS, heldout, desk_questions(splits.validation)
         )

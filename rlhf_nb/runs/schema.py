@@ -176,7 +176,7 @@ class Evaluator(Training):
     loss_on: Literal["answer", "all"] = "answer"
     """Which tokens count in the loss."""
     negations: Share = 1
-    """The share of the desk's training replies that are also asked about as rude or curt."""
+    """The share of training replies also asked about as rude or curt. At 0, no held-out one is."""
     shuffle_buffer: Count = 1000
     """Rows held for shuffling each stream."""
     memory_probe: bool = False
