@@ -58,12 +58,12 @@ def vas_plan(s: Any, replies: int) -> tuple[VASConfig, int, int]:
 
 
 def best_strength(plain: Verdict, sweep: Mapping[float, Verdict], measure: str) -> float:
-    """The best by `measure` of those that keep 90% of the relevance and of the distinct replies.
+    """The best by `measure` of those that keep 85% of the relevance and of the distinct replies.
 
     If none does, the mildest.
     """
     start = plain.summary()
     guarded = [key for key in ("relevance", "distinct") if key in start]
     results = {strength: verdict.summary() for strength, verdict in sweep.items()}
-    safe = [k for k, r in results.items() if all(r[key] >= 0.9 * start[key] for key in guarded)]
+    safe = [k for k, r in results.items() if all(r[key] >= 0.85 * start[key] for key in guarded)]
     return max(safe, key=lambda k: results[k][measure]) if safe else min(sweep, key=abs)
