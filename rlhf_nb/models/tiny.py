@@ -84,8 +84,8 @@ def _corpus(desk: Path, phrases: Path) -> list[str]:
 
 def _build(architecture: str, texts: list[str]) -> tuple[Any, Any]:
     tokenizer = _tokenizer(texts, bos=architecture == "llama")
-    ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "vocab_size": len(tokenizer)}
-    config = hf.AutoConfig.for_model(architecture, **_CONFIGS[architecture], **ids)
+    marks = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "vocab_size": len(tokenizer)}
+    config = hf.AutoConfig.for_model(architecture, **_CONFIGS[architecture], **marks)
     if config.is_encoder_decoder:
         return hf.AutoModelForSeq2SeqLM.from_config(config), tokenizer
     model = hf.AutoModelForCausalLM.from_config(config)
