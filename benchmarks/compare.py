@@ -48,11 +48,13 @@ def compare(case: str, tiny: bool, repeats: int, growth: bool) -> dict[str, Any]
         facts = {side: ask(side, "load", case, side, tiny, Path(scratch)) for side in workers}
         difference = largest_difference(ask("ours", "check"), ask("peer", "check"))
         runs: dict[str, list[dict[str, float]]] = {side: [] for side in workers}
+        rates = []
         for number in range(repeats):
+            rates.append(ask("ours", "matmul_gflops"))
             for side in workers:
                 runs[side].append(ask(side, "time_run", number))
                 print(f"  {case}, {side}: {runs[side][-1]['seconds']:.2f} s", flush=True)
-        result = _figures(runs["ours"], runs["peer"], ask("ours", "matmul_gflops"))
+        result = _figures(runs["ours"], runs["peer"], ask("ours", "operations"), median(rates))
         tokens, peer_tokens = result["ours_tokens"], result["peer_tokens"]
         if abs(tokens - peer_tokens) > facts["ours"].pop("slack") * peer_tokens:
             raise Disagreement(f"Ours worked on {tokens} tokens, and the peer on {peer_tokens}.")
@@ -70,10 +72,10 @@ def _do(job: str, *arguments: Any) -> Any:
 
 
 def _figures(
-    ours: list[dict[str, float]], peer: list[dict[str, float]], rate: float
+    ours: list[dict[str, float]], peer: list[dict[str, float]], operations: int, rate: float
 ) -> dict[str, Any]:
     ours_s, peer_s = (median(run["seconds"] for run in runs) for runs in (ours, peer))
-    reached = ours[0]["flops"] / ours_s / 1e9
+    reached = operations / ours_s / 1e9
     figures: dict[str, Any] = {
         "ours_s": ours_s,
         "peer_s": peer_s,

@@ -4,14 +4,13 @@ import importlib
 import platform
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
-from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.common import Setup, Side
 
@@ -38,10 +37,16 @@ def check() -> dict[str, list[float]]:
 
 
 def time_run(number: int) -> dict[str, float]:
-    """Operations are counted in the first run only, which is also the one that warms up."""
     torch.manual_seed(number)
-    with _counting() if number == 0 else nullcontext({}) as counted:
-        return _measure(_side.run, _side.clock) | counted
+    return _measure(_side.run, _side.clock)
+
+
+def operations() -> int:
+    """The arithmetic of a run's matrix products. Counting is slow, so this run is not timed."""
+    torch.manual_seed(0)
+    with FlopCounterMode(display=False) as counter:
+        _side.run()
+    return counter.get_total_flops()
 
 
 def growth() -> dict[str, Any]:
@@ -84,18 +89,3 @@ def _measure(run: Callable[[], int], clock: Callable[[], float]) -> dict[str, fl
     finally:
         done.set()
     return {"seconds": seconds, "tokens": tokens, "peak_mb": max(resident) / 1e6}
-
-
-@contextmanager
-def _counting() -> Iterator[dict[str, float]]:
-    """Count the operations of linear layers, with the backward passes that they will need."""
-    counted = {"flops": 0.0}
-
-    def count(module: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
-        if isinstance(module, nn.Linear):
-            gradients = inputs[0].requires_grad + module.weight.requires_grad
-            products = 1 + gradients * output.requires_grad
-            counted["flops"] += 2 * output.numel() * module.in_features * products
-
-    with nn.modules.module.register_module_forward_hook(count):
-        yield counted

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from benchmarks.common import Endless, Setup, Side, long_texts, noise
 from rlhf_nb.models.decoder import start_decoding
+from rlhf_nb.models.loading import Loading
 from rlhf_nb.models.samples import Sampling
 from rlhf_nb.models.value import Guide, ValueModel
 
@@ -19,7 +20,8 @@ def _head(width: int) -> Tensor:
 
 def ours(setup: Setup) -> Side:
     base = setup.ours(PROMPT + NEW, Endless)
-    critic = ValueModel.from_language_model(base, rank=0).requires_grad_(False)
+    ValueModel.from_language_model(base, rank=0).save(setup.scratch / "value")
+    critic = ValueModel.load(setup.scratch / "value", Loading("float32"))
     critic.head.weight.copy_(_head(critic.head.in_features))
     guide, prompts = Guide([critic], [STRENGTH], K), long_texts(1)
 

@@ -31,7 +31,8 @@ def share_weights(model: nn.Module, own: Sequence[nn.Module] = ()) -> Any:
     for weight in (weight for module in own for weight in module.parameters()):
         if not weight.is_floating_point():
             raise InputError("Quantised weights train only through LoRA: set lora_rank above 0.")
-        shared[id(weight)] = nn.Parameter(weight.detach().to(torch.float32, copy=True))
+        by_rows = weight.detach().clone(memory_format=torch.contiguous_format)
+        shared[id(weight)] = nn.Parameter(by_rows.float())
     return copy.deepcopy(model, shared)
 
 

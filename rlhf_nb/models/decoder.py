@@ -35,26 +35,33 @@ class Decoder:
         self.mask = _pad_left(ones).to(net.device)
         self.alive = list(range(len(prompts)))
         self.trunk: dict[int, list[Tensor]] = {}
-        self.hidden = self._start_packed(prompts) if net.packs else self._start_padded(prompts)
+        self._hidden = self._start_packed(prompts) if net.packs else self._start_padded(prompts)
+        self._waiting = self.mask[:, :0]  # tokens that were fed, and have not been run yet
+
+    @property
+    def hidden(self) -> Float[Tensor, "batch hidden"]:
+        self._catch_up()
+        return self._hidden
 
     def keep(self, rows: Int[Tensor, " kept"]) -> None:
         """Go on with these rows only."""
         rows = rows.cpu()  # the cache's layers may lie on several GPUs
         self.cache.batch_select_indices(rows)
-        self.mask, self.hidden = self.mask[rows], self.hidden[rows]
+        self.mask, self._waiting = self.mask[rows], self._waiting[rows]
+        self._hidden = self._hidden[rows]
         self.alive = [self.alive[row] for row in rows.tolist()]
 
     def feed(self, tokens: Int[Tensor, " batch"]) -> None:
-        self.mask = torch.cat([self.mask, torch.ones_like(self.mask[:, :1])], dim=1)
-        with inputs_of(self.tap) as seen:
-            self.hidden = self._run(tokens[:, None], self.mask, self.cache)[:, -1]
-        if seen:
-            for index, state in zip(self.alive, seen[0], strict=True):
-                self.trunk[index].append(state)
+        """Add a token to each sequence. It is run when needed, so it can share `peek`'s pass."""
+        self._catch_up()
+        self._waiting = tokens[:, None]
+        self.mask = torch.cat([self.mask, torch.ones_like(self._waiting)], dim=1)
 
     def peek(self, candidates: Int[Tensor, "batch k"]) -> Float[Tensor, "batch k hidden"]:
         """The state that each candidate would lead to. The sequences stay as they are."""
         batch, k = candidates.shape
+        if self.tap or not self.net.packs:
+            self._catch_up()
         if not self.net.packs:  # a batch row for each candidate
             cache = copy.deepcopy(self.cache)
             cache.batch_repeat_interleave(k)
@@ -62,16 +69,32 @@ class Decoder:
             hidden = self._run(candidates.reshape(-1, 1), mask.repeat_interleave(k, dim=0), cache)
             return hidden.view(batch, k, -1)
         # All k in one row, at one position: each sees the prefix and itself, but not the others.
-        itself = torch.eye(k, dtype=torch.bool, device=candidates.device).expand(batch, k, k)
-        allowed = torch.cat([self.mask.bool()[:, None].expand(-1, k, -1), itself], dim=-1)
+        ids = torch.cat([self._waiting, candidates], dim=1)
+        width = ids.shape[1]
+        itself = torch.eye(width, dtype=torch.bool, device=ids.device)[:, -k:].expand(batch, -1, -1)
+        allowed = torch.cat([self.mask.bool()[:, None].expand(-1, width, -1), itself], dim=-1)
+        positions = self.mask.sum(dim=1, keepdim=True).repeat(1, width)
+        positions[:, :-k] -= 1
         hidden = self.net.forward_backbone(
-            input_ids=candidates,
+            input_ids=ids,
             attention_mask=additive(allowed[:, None], self.net.dtype),
-            position_ids=self.mask.sum(dim=1, keepdim=True).expand(-1, k),
+            position_ids=positions,
             cache=self.cache,
         )
         self.cache.crop(-k)
-        return hidden
+        if width > k:
+            self._hidden, self._waiting = hidden[:, 0], ids[:, :0]
+        return hidden[:, -k:]
+
+    def _catch_up(self) -> None:
+        if not self._waiting.shape[1]:
+            return
+        with inputs_of(self.tap) as seen:
+            self._hidden = self._run(self._waiting, self.mask, self.cache)[:, -1]
+        self._waiting = self._waiting[:, :0]
+        if seen:
+            for index, state in zip(self.alive, seen[0], strict=True):
+                self.trunk[index].append(state)
 
     def _run(self, ids: Tensor, mask: Tensor, cache: DynamicCache) -> Tensor:
         positions = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from rlhf_nb.errors import InputError
 
@@ -47,6 +48,19 @@ def choose_hardware(precision: str = "auto") -> Hardware:
     if native:
         return Hardware(device, torch.bfloat16, "the hardware has native bfloat16")
     return Hardware(device, otherwise, "the hardware has no native bfloat16")
+
+
+def store_by_columns(model: nn.Module) -> None:
+    """Lay frozen float32 matrices out column by column. Their shapes and values stay the same.
+
+    A CPU then multiplies a few rows by them, as each step of decoding does, up to twice as fast.
+    A head that is tied to the embeddings is left as it is, or transformers could not save it.
+    """
+    tied = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
+    for weight in (layer.weight for layer in model.modules() if type(layer) is nn.Linear):
+        frozen = not weight.requires_grad and id(weight) not in tied
+        if frozen and weight.is_cpu and weight.dtype == torch.float32:
+            weight.data = weight.data.T.contiguous().T
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.maths import masked_logprobs
@@ -99,8 +99,17 @@ class LanguageModel(Network):
             )
         return Samples(samples, self.device)
 
+    @property
+    def _plain_head(self) -> bool:
+        """Whether the logits are just a frozen matrix times the hidden state."""
+        head = self.transformer.get_output_embeddings()
+        return self.splits and type(head) is nn.Linear and not head.weight.requires_grad
+
     def logits(self, hidden: Float[Tensor, "token hidden"]) -> Float[Tensor, "token vocab"]:
         head = self.transformer.get_output_embeddings()
+        few = hidden.is_cpu and len(hidden) < 64 and self.dtype == torch.float32
+        if few and self._plain_head and head.weight.is_contiguous():
+            return (head.weight @ hidden.T).T.contiguous()  # as quick as `store_by_columns` is
         with self.autocast():
             if self.splits or self.model.config.is_encoder_decoder:
                 return head(hidden).float().to(self.device)
@@ -121,11 +130,32 @@ class LanguageModel(Network):
         """log π of each reply token, and 0 on padding. Only real reply tokens get logits."""
         mask = samples.mask
         states = (self.hidden(samples) if hidden is None else hidden).to(self.device)[mask]
-        tokens, picked = samples.tokens[mask][None], []
         # A few tokens at a time: logits for a whole batch would outweigh a small model.
-        for start in range(0, len(states), self.pass_tokens):
-            part = slice(start, start + self.pass_tokens)
-            logits = self.logits(states[part])[None]
-            logits = logits if temperature == 1 else logits / temperature
-            picked.append(pick(logits, tokens[:, part], torch.ones_like(tokens[:, part]).bool())[0])
+        size = 128 if self.device.type == "cpu" else 2048
+        picked = []
+        for part, tokens in zip(states.split(size), samples.tokens[mask].split(size), strict=True):
+            if self._plain_head and pick is masked_logprobs:
+                picked.append(self._through_frozen_head(part, tokens, temperature))
+            else:
+                logits, tokens = self.logits(part)[None] / temperature, tokens[None]
+                picked.append(pick(logits, tokens, torch.ones_like(tokens).bool())[0])
         return torch.zeros(mask.shape, device=self.device).masked_scatter(mask, torch.cat(picked))
+
+    def _through_frozen_head(
+        self, states: Float[Tensor, "token hidden"], tokens: Tensor, temperature: float
+    ) -> Float[Tensor, " token"]:
+        """`masked_logprobs` and its gradient, without keeping any logits for the backward pass.
+
+        With logits W h / T, the gradient of log π(a) by h is (onehot(a) - π) W / T.
+        """
+        with torch.no_grad():
+            table = self.logits(states).div_(temperature)
+            torch.log_softmax(table, dim=-1, out=table)
+            logprobs = table.gather(1, tokens[:, None])
+            if not states.requires_grad:
+                return logprobs[:, 0]
+            table.exp_().scatter_(1, tokens[:, None], logprobs.expm1())  # now π - onehot(a)
+            weight = self.transformer.get_output_embeddings().weight
+            slope = (table.to(weight) @ weight).to(table) / -temperature
+        # The second term is 0, and has that gradient.
+        return logprobs[:, 0] + ((states - states.detach()) * slope).sum(dim=-1)

@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 from rlhf_nb.errors import InputError
 from rlhf_nb.models.adapters import load_lora, lora_layers
 from rlhf_nb.models.download import fetch
-from rlhf_nb.models.hardware import choose_hardware, usable_quantisation
+from rlhf_nb.models.hardware import choose_hardware, store_by_columns, usable_quantisation
 from rlhf_nb.models.text import Codec
 from rlhf_nb.runs.checkpoints import read_json
 
@@ -88,7 +88,8 @@ def load_transformer(
     context = getattr(model.config, "max_position_embeddings", None) or loading.max_length
     codec = Codec(tokenizer, loading.template, min(loading.max_length, context))
     source = str(folder.resolve()) if Path(name).is_dir() else name
-    return model.requires_grad_(False), codec, choose_hardware(loading.precision).dtype, source
+    store_by_columns(model.requires_grad_(False))
+    return model, codec, choose_hardware(loading.precision).dtype, source
 
 
 def _read(folder: Path, loading: Loading, auto: Any, config: dict[str, Any]) -> tuple[Any, Any]:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -95,9 +95,13 @@ class Network(nn.Module):
                 for index, path in one.paths.items():
                     kept[path] = trunks[index].states[: len(path)]
                 inputs["inputs_embeds"] = kept.view(*shape, -1)
-            hidden = self.forward_backbone(top, **inputs).flatten(0, 1)
             wanted = [path[-last[index] :] for index, path in one.paths.items()]
-            picked = hidden.index_select(0, torch.tensor(sum(wanted, []), device=hidden.device))
+            where = torch.tensor(sum(wanted, []))
+            # No token attends to what the last block's MLP gives, so it can skip those not read.
+            skips = self.packs and not self.blocks[-1].training  # a checkpointed block runs twice
+            with _only_at(self.blocks[-1].mlp, where.unique()) if skips else nullcontext():
+                hidden = self.forward_backbone(top, **inputs).flatten(0, 1)
+            picked = hidden.index_select(0, where.to(hidden.device))
             found.update(zip(one.paths, picked.split([len(w) for w in wanted]), strict=True))
         states = pad_sequence([found[i] for i in range(len(sequences))], batch_first=True)
         return states.to(self.device)
@@ -148,6 +152,22 @@ class Network(nn.Module):
         if "word_embeddings_layernorm" in top._modules:  # BLOOM's, which belongs to the trunk
             top._modules["word_embeddings_layernorm"] = nn.Identity()
         return top
+
+
+@contextmanager
+def _only_at(module: nn.Module, positions: Tensor) -> Iterator[None]:
+    """Let a token-by-token module compute these positions of a packed row, and give 0 elsewhere."""
+
+    def widen(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        whole = output.new_zeros(seen.pop().shape)
+        return whole.index_copy_(1, positions.to(output.device), output)
+
+    with (
+        inputs_of(module) as seen,
+        module.register_forward_pre_hook(lambda _, args: args[0][:, positions]),
+        module.register_forward_hook(widen),
+    ):
+        yield
 
 
 @contextmanager

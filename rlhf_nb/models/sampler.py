@@ -53,7 +53,7 @@ def sample_batch(
     for t in range(sampling.max_new_tokens):
         logits = model.logits(decoder.hidden)
         options = shape(guide.steer(logits, advisers) if guide else logits)
-        if options.isnan().any():
+        if options[:, 0].isnan().any():  # after a softmax, one NaN fills its row
             raise InputError(
                 "The model's probabilities are not numbers. Set precision to float32 or, if it "
                 "was being trained, lower learning_rate."

@@ -43,7 +43,8 @@ class Folder:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"output_dir cannot be {path.parent}: {error}") from error
-        self._lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=0, thread_local=False)
+        # A killed process holds its lock until its memory is freed, so wait a moment for that.
+        self._lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=2, thread_local=False)
         self._guard = threading.Lock()
 
     def open(self, settings: dict[str, Any], used: dict[str, str], processes: int) -> bool:

@@ -31,6 +31,8 @@ class Optimiser:
     ) -> None:
         self.model, self.updates = model, 0
         self.weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        for weight in self.weights.values():  # fused AdamW takes all its tensors to lie alike
+            weight.data = weight.data.contiguous()
         self.max_grad_norm, self.micro_batch_size = max_grad_norm, micro_batch_size
         floor = learning_rate if final_learning_rate is None else final_learning_rate
         self._schedule = learning_rate, floor, schedule_steps

@@ -44,8 +44,9 @@ def stop_and_resume(course, lesson, stage, number, **given):
 
 
 def running(process):
+    """A killed process counts as a zombie while its other threads still hold its files."""
     try:
-        return process.status() != psutil.STATUS_ZOMBIE
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     except psutil.NoSuchProcess:
         return False
 

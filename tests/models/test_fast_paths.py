@@ -10,12 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlhf_nb import InputError
+from rlhf_nb.maths import masked_logprobs
 from rlhf_nb.models.decoder import start_decoding
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.layout import packed
 from rlhf_nb.models.loading import Loading
 from rlhf_nb.models.network import inputs_of
 from rlhf_nb.models.samples import Samples, Sampling
+from rlhf_nb.runs.optimiser import Optimiser
 
 FAST = ["llama", "gpt_neox", "bloom"]
 ALL = [*FAST, "gpt2", "gemma2", "tiny:t5"]
@@ -64,6 +66,52 @@ def test_logprobs_and_gradients_are_the_plain_ones(load, nudge, rows, plain_logp
     ours, theirs = model.logprobs(samples, 0.7), plain_logprobs(model.transformer, samples, 0.7)
     close(ours, theirs)
     close(gradients(model, ours), gradients(model, theirs))
+
+
+@pytest.mark.parametrize("kind", FAST)
+def test_a_frozen_head_gives_the_formula_its_gradient_and_keeps_no_logits(load, nudge, rows, kind):
+    model = nudge(load(kind).with_top_blocks(1))
+    samples = model.encode(rows * 8)  # enough tokens for several slices
+    vocab = len(model.codec.tokenizer)
+
+    def run(**options):
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+            logprobs = model.logprobs(samples, 0.7, **options)
+        return logprobs, any(tensor.shape[-1:] == (vocab,) for tensor in kept)
+
+    ours, ours_keeps = run()
+    formula, formula_keeps = run(pick=lambda *parts: masked_logprobs(*parts))
+    assert formula_keeps and not ours_keeps
+    close(ours, formula)
+    close(gradients(model, ours), gradients(model, formula))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_neox"])
+def test_the_last_mlp_runs_only_on_the_tokens_that_are_read(load, kind):
+    model, ids = load(kind), [5, 6, 7, 8, 9]
+    with inputs_of(next(model.blocks[-1].mlp.children())) as seen:
+        ours = model.read([ids], [2])
+    assert seen[0].shape[1] == 2
+    close(ours, model.backbone(torch.tensor([ids])).last_hidden_state[:, -2:])
+
+
+@pytest.mark.parametrize("kind", [*FAST, "tied"])
+def test_weights_stored_by_columns_save_and_train_as_any_others(load, rows, tmp_path, kind):
+    model = load(kind)
+    plain = hf.AutoModelForCausalLM.from_pretrained(model.source)
+    assert any(not weight.is_contiguous() for weight in model.parameters())
+    model.save(tmp_path)
+    close(hf.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), plain.state_dict())
+
+    thawed = copy.deepcopy(model.transformer).requires_grad_(True)
+    for each in (thawed, plain):
+        optimiser = Optimiser(each, 0.1)
+        torch.manual_seed(0)
+        for weight in each.parameters():
+            weight.grad = torch.randn(weight.shape)  # by rows, as when summed over processes
+        optimiser.step()
+    close(thawed.state_dict(), plain.state_dict())
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_neox"])
@@ -160,6 +208,21 @@ def test_cached_candidates_equal_uncached_ones_under_left_padding(load, rows, ki
         for token, state in zip(candidates[row].tolist(), states, strict=True):
             alone = Samples([replace(samples[row + 1], reply_ids=[31 + row, token])])
             close(state, model.hidden(alone, after_last=True)[0, -1])
+    decoder.feed(candidates[:, 0])  # the token that went along with the candidates is still there
+    both = [replace(samples[i + 1], reply_ids=[31 + i, 40 + 10 * i]) for i in range(2)]
+    close(decoder.hidden, model.hidden(Samples(both), after_last=True)[:, -1])
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", ["llama", "gpt_neox"])
+def test_a_guided_step_takes_one_pass_of_the_value_model(load, kind):
+    decoder = start_decoding(load(kind), [[5, 6]])
+    with inputs_of(load(kind).blocks[0]) as passes:
+        decoder.feed(torch.tensor([7]))
+        decoder.peek(torch.tensor([[8, 9]]))
+        state = decoder.hidden
+    assert len(passes) == 1
+    close(state, load(kind).read([[5, 6, 7]], [1])[:, 0])
 
 
 @pytest.mark.pretrained

@@ -2,9 +2,11 @@
 
 import errno
 import json
+import threading
 
 import pytest
 import torch
+from filelock import FileLock
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.runs import execute, processes
@@ -62,6 +64,13 @@ def test_two_runs_cannot_write_one_folder(begin, tmp_path):
     with pytest.raises(InputError, match="Another run is writing"):
         Run("oaif", {"profile": "tiny", "output_dir": tmp_path})
     assert len(train(first, 1)["history"]) == 1
+
+
+def test_a_lock_that_is_just_being_let_go_is_waited_for(begin, tmp_path):
+    dying = FileLock(tmp_path / ".oaif.lock", thread_local=False)
+    dying.acquire()
+    threading.Timer(0.2, dying.release).start()
+    assert len(train(begin(), 1)["history"]) == 1
 
 
 def test_a_refused_resume_names_the_change_and_leaves_the_run_finished(begin, tmp_path):
