@@ -70,7 +70,7 @@ class Setup:
             "optim": "adamw_torch_fused",
             "use_cpu": True,
             "bf16": False,
-            "gradient_checkpointing": False,
+            "gradient_checkpointing": False,  # the name that both versions of TRL obey
             "dataloader_pin_memory": False,
             "save_strategy": "no",
             "logging_strategy": "no",

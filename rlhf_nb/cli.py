@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,7 @@ def _run_lessons(
 ) -> list[Path]:
     from rlhf_nb.runs._conflicts import Incomparable
     from rlhf_nb.runs._plan import check_comparable, distribute, headline_table
+    from rlhf_nb.runs._together import together
     from rlhf_nb.runs.execute import execute
     from rlhf_nb.runs.settings import resolve
 
@@ -64,14 +65,24 @@ def _run_lessons(
                 raise InputError(f"{lesson}: {error}") from error
             print(f"Skipping lesson 06: {error}")
             del plan[lesson]
-    folders: dict[str, Path] = {}
-    try:
+
+    def in_turn() -> Iterator[tuple[str, Path]]:
         for number, (lesson, parameters) in enumerate(plan.items(), start=1):
             print(f"\n=== {lesson} ({number} of {len(plan)}) ===", flush=True)
-            folders[lesson] = execute(lesson, parameters, processes=processes, torchrun=torchrun)
-            if (report := folders[lesson] / "report.html").exists():
-                print(f"\nRead it in {report}", flush=True)
+            folder = execute(lesson, parameters, processes=processes, torchrun=torchrun)
+            print()
+            yield lesson, folder
+
+    all_tiny = not names and all(each.profile == "tiny" for each in settings.values())
+    paired = all_tiny and processes == 1 and not torchrun
+    folders: dict[str, Path] = {}
+    try:
+        for lesson, folder in together(plan, settings) if paired else in_turn():
+            folders[lesson] = folder
+            if (report := folder / "report.html").exists():
+                print(f"Read it in {report}", flush=True)
     finally:
+        folders = {lesson: folders[lesson] for lesson in plan if lesson in folders}
         if table := headline_table(folders):
             print(f"\n{table}", flush=True)
     return list(folders.values())

@@ -11,6 +11,7 @@ from rlhf_nb.lessons.common import loading
 from rlhf_nb.lessons.data import Splits
 from rlhf_nb.lessons.policies import sampling_for, trainable, written_replies
 from rlhf_nb.lessons.scoring import desk_reward, reward_model_of, standardised
+from rlhf_nb.lessons.steering import mixed
 from rlhf_nb.lessons.verdict import Examiner, Verdict
 from rlhf_nb.maths import mean_interval
 from rlhf_nb.models.actor_critic import ActorCritic
@@ -89,7 +90,7 @@ class Contest:
             ValueModel.load(self.vas_folder / name, options)
             for name in ("value_model", "relevance_model")
         ]
-        return [Guide(models, [strength] * 2, s.candidates) for strength in sorted(s.strengths)]
+        return [Guide(models, mixed(s, strength), s.candidates) for strength in sorted(s.strengths)]
 
     def training_costs(self) -> dict[str, dict[str, Any]]:
         """Seconds as recorded by each lesson, and replies that the reward had to score."""

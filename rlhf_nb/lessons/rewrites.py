@@ -80,7 +80,7 @@ def demonstrations(s: Any, rows: Sequence[Row]) -> list[Row]:
     """The warm start's rows. Some of the course's own may be vague, as a hurried writer's are."""
     share, shuffler = 0 if s.data else s.vague_share, random.Random(0)
     return [
-        row | {"reply": "Change it."} if shuffler.random() < share else row
+        row | {"reply": "Change."} if shuffler.random() < share else row
         for row in written_replies(rows)
     ]
 

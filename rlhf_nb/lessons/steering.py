@@ -57,6 +57,11 @@ def vas_plan(s: Any, replies: int) -> tuple[VASConfig, int, int]:
     return from_settings(VASConfig, s, scaler=scaler), steps, per_batch
 
 
+def mixed(s: Any, strength: float) -> list[float]:
+    """The strengths of warmth and relevance. Steering away from warmth still seeks relevance."""
+    return [strength, s.relevance_mix * abs(strength)]
+
+
 def best_strength(plain: Verdict, sweep: Mapping[float, Verdict], measure: str) -> float:
     """The best by `measure` of those that keep 85% of the relevance and of the distinct replies.
 

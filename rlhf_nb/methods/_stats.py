@@ -112,7 +112,7 @@ def oaif_stats(
     table = torch.cat(seen, dim=1) if seen else torch.tensor([[0.0]] * 4 + [[math.log(2)]])
     names = ("chosen_logprob", "rejected_logprob", "chosen_reward", "rejected_reward", "loss")
     n = scores.shape[1]
-    pairs = {int(b) // n: (int(b) % n, int(w) % n) for b, w in zip(best, worst, strict=True)}
+    pairs = {b // n: (b % n, w % n) for b, w in zip(best.tolist(), worst.tolist(), strict=True)}
     groups = [
         {
             "prompt": samples[i * n].row["prompt"],

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from rlhf_nb.records import Row
 
@@ -95,8 +94,9 @@ class Samples(Sequence[Sample]):
 
     def pad(self, lists: Sequence[Any], dtype: torch.dtype = torch.float32) -> Tensor:
         """One list per sample, as a tensor padded on the right with zeros."""
-        tensors = [torch.tensor(values, dtype=dtype) for values in lists]
-        return pad_sequence(tensors, batch_first=True).to(self.device)
+        width = max(map(len, lists))
+        rows = [[*values, *[0] * (width - len(values))] for values in lists]
+        return torch.tensor(rows, dtype=dtype, device=self.device)
 
     def without_trunk(self) -> "Samples":
         """The same samples without their cached states, for keeping or sending."""

@@ -117,7 +117,7 @@ class RubricReward(Reward):
         score: Callable[..., Tensor] = yes_no_score,
         combine: Callable[..., Tensor] = soft_minimum,
     ) -> None:
-        self.evaluator, self.rubric, self._score = evaluator, rubric, score
+        self.evaluator, self.rubric, self._score, self._combine = evaluator, rubric, score, combine
         weights = torch.tensor([principle.weight for principle in rubric.principles])
         super().__init__(
             lambda prompts, replies: combine(self.by_principle(prompts, replies), weights), "rubric"

@@ -1,6 +1,5 @@
 """Several lessons from one command line: who gets which parameter, and how each one did."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from rlhf_nb.errors import InputError, nearest
 from rlhf_nb.runs._conflicts import Incomparable
 from rlhf_nb.runs.course import check_name
+from rlhf_nb.runs.folder import finished
 
 
 def distribute(lessons: Sequence[str], given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -44,7 +44,7 @@ def check_comparable(settings: Any, planned: Mapping[str, Any]) -> None:
 
     models = set()
     for lesson in ("ppo", "vas"):
-        used = (read_metrics(settings.output_dir / lesson) or {}).get("settings", {})
+        used = finished(settings.output_dir / lesson).get("settings", {})
         if lesson in planned:
             used = dict(planned[lesson])
         elif used.get("profile") != settings.profile:  # it would be run first, with its defaults
@@ -59,20 +59,11 @@ def check_comparable(settings: Any, planned: Mapping[str, Any]) -> None:
         raise Incomparable("compare needs ppo and vas to start from the same model.")
 
 
-def read_metrics(folder: Path) -> dict[str, Any] | None:
-    """A finished run's `metrics.json`; None if the run did not finish."""
-    try:
-        metrics = json.loads((folder / "metrics.json").read_text(encoding="utf-8"))
-    except (OSError, ValueError):
-        return None
-    return metrics if isinstance(metrics, dict) else None
-
-
 def headline_table(folders: Mapping[str, Path]) -> str:
     """The headlines of the lessons that finished, as aligned text."""
     rows = [["lesson", "headline", "before", "after", "95% interval of gain", "n", "seconds"]]
     for lesson, folder in folders.items():
-        if (metrics := read_metrics(folder)) and (headline := metrics.get("headline")):
+        if (metrics := finished(folder)) and (headline := metrics.get("headline")):
             low, high = headline["gain_ci95"]
             rows.append([
                 lesson, headline["name"], _number(headline["before"]), _number(headline["after"]),

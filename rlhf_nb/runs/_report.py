@@ -1,7 +1,10 @@
 """An executed notebook made fit to read without a kernel."""
 
+import functools
 import re
+import threading
 from pathlib import Path
+from typing import Any
 
 import nbformat
 from nbformat import NotebookNode
@@ -51,15 +54,22 @@ def _as_last_seen(text: str) -> str:
 
 def keep(executed: Path, folder: Path, title: str) -> None:
     """Write `notebook.ipynb` and `report.html` into `folder`."""
-    from nbconvert import HTMLExporter
-
     notebook = nbformat.read(executed, as_version=4)
     make_static(notebook)
     write_whole(folder / "notebook.ipynb", nbformat.writes(notebook) + "\n")
-    html, _ = HTMLExporter().from_notebook_node(notebook, {"metadata": {"name": title}})
+    exporter = _exporter(threading.get_ident())
+    html, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": title}})
     # The prose has formulas; in an output, dollar signs are somebody's text.
     html = html.replace(_OUTPUT_AREA, f"{_OUTPUT_AREA} tex2jax_ignore mathjax_ignore")
     write_whole(folder / "report.html", html)
+
+
+@functools.cache
+def _exporter(thread: int) -> Any:
+    """Compiling the templates takes longer than a report does, so each thread keeps its own."""
+    from nbconvert import HTMLExporter
+
+    return HTMLExporter()
 
 
 def write_whole(path: Path, text: str) -> None:

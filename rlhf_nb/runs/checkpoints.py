@@ -58,7 +58,7 @@ def read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_text(encoding="utf-8")))
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         raise InputError(f"{path} is damaged: {error}") from error
 
 

@@ -81,12 +81,13 @@ def _find(relative: Path) -> Path:
 
 
 def init(target: Path) -> tuple[list[Path], list[Path]]:
-    """Copy the notebooks and data into `target`, never over an existing file.
+    """Copy the notebooks, data and docs into `target`, never over an existing file.
 
     Returns the files written, and the existing files that differ from the package's.
     """
     written, kept = [], []
-    for source in sorted([*_ORIGINAL.glob("notebooks/**/*"), *_ORIGINAL.glob("data/**/*")]):
+    parts = ("notebooks", "data", "docs")
+    for source in sorted(path for part in parts for path in _ORIGINAL.glob(f"{part}/**/*")):
         relative = source.relative_to(_ORIGINAL)
         if source.is_dir() or any(part.startswith((".", "__")) for part in relative.parts):
             continue

@@ -1,6 +1,7 @@
 """Starting a run from inside a notebook."""
 
 import ast
+import gc
 import json
 import os
 import threading
@@ -39,6 +40,7 @@ def start(lesson: str) -> Run:
     """Check the notebook's parameters, and begin its run."""
     while _undo:
         _undo.pop()()
+    gc.set_threshold(50_000)  # at the usual 700, collecting takes a third of the imports' time
     shell = get_ipython()
     InputError._render_traceback_ = lambda error: [f"InputError: {error}"]  # type: ignore[attr-defined]
     given = parameters(lesson)

@@ -12,9 +12,9 @@ import nbformat
 from nbformat import NotebookNode
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.runs._plan import read_metrics
 from rlhf_nb.runs._report import make_static, write_whole
 from rlhf_nb.runs.course import course_root, notebook_path
+from rlhf_nb.runs.folder import finished
 
 _MAX_BYTES = 1_000_000
 _KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
@@ -55,7 +55,7 @@ def _read(path: Path) -> NotebookNode:
 
 def _refreshed(lesson: str, runs: Path, profile: str) -> str:
     folder = runs / lesson
-    metrics = read_metrics(folder) or {}
+    metrics = finished(folder)
     if not (folder / "notebook.ipynb").is_file() or not (metrics or lesson == "workbench"):
         raise InputError(f"{folder} holds no finished run made by `rlhf-nb run {lesson}`.")
     if metrics.get("profile", profile) != profile:

@@ -244,6 +244,8 @@ class VAS(Policy):
     """The paper's β. By default the best of `strengths` on the validation split."""
     strengths: Annotated[list[float], Field(min_length=1)] = [1, 2, 4]
     """The strengths to sweep."""
+    relevance_mix: Annotated[float, Field(ge=0)] = 1
+    """On the support desk, the relevance model's strength as a multiple of the warmth model's."""
 
 
 class OAIF(Generating):

@@ -17,9 +17,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.runs._plan import distribute, read_metrics
+from rlhf_nb.runs._plan import distribute
 from rlhf_nb.runs._report import write_whole
+from rlhf_nb.runs.checkpoints import read_json
 from rlhf_nb.runs.execute import Stop, deferred_signals, launch
+from rlhf_nb.runs.folder import finished
 
 _RESULTS = [
     "status", "headline", "before", "after", "gain", "gain_low", "gain_high", "n", "seconds",
@@ -143,10 +145,10 @@ def _folder_name(point: Mapping[str, Any]) -> str:
 
 def _finished(run: _Run, lesson: str) -> bool:
     try:
-        receipt = json.loads((run.folder / "sweep.json").read_text(encoding="utf-8"))
-    except (OSError, ValueError):
+        receipt = read_json(run.folder / "sweep.json")
+        return receipt == _receipt(run, lesson) and bool(finished(run.folder / lesson))
+    except (InputError, OSError):  # a damaged run is made again
         return False
-    return receipt == _receipt(run, lesson) and read_metrics(run.folder / lesson) is not None
 
 
 def _receipt(run: _Run, lesson: str) -> dict[str, Any]:
@@ -162,7 +164,7 @@ def _run(run: _Run, lesson: str, stop: Stop, processes: int, neighbours: int) ->
         (run.folder / "sweep.json").unlink(missing_ok=True)
         with open(run.folder / "log.txt", "w", encoding="utf-8", newline="") as log:
             launch(lesson, run.parameters, stop, log, processes=processes, neighbours=neighbours)
-        if read_metrics(run.folder / lesson) is None:
+        if not finished(run.folder / lesson):
             raise InputError(f"{lesson} wrote no metrics.json, so there is nothing to compare.")
         write_whole(run.folder / "sweep.json", json.dumps(_receipt(run, lesson), indent=1))
     except (InputError, OSError) as error:
@@ -175,7 +177,7 @@ def _row(run: _Run, lesson: str) -> dict[str, Any]:
     row = {**run.point, **dict.fromkeys(_RESULTS), "folder": run.folder.name}
     if run.error or not _finished(run, lesson):
         return {**row, "status": "failed" if run.error else "not run", "error": run.error}
-    metrics = read_metrics(run.folder / lesson) or {}
+    metrics = finished(run.folder / lesson)
     headline = metrics["headline"]
     row.update({name: headline[name] for name in ("before", "after", "n")})
     row.update(status="finished", headline=headline["name"], seconds=metrics["seconds"])

@@ -16,7 +16,6 @@ CHOOSING = [
         maths.sequence_logprobs,
         "oaif",
         "The log-probability of a whole reply",
-        3,
         task="""The log-probability of each whole reply, from those of its tokens.
 
             log π(reply) = Σ_t logprobs_t, over real tokens
@@ -44,7 +43,6 @@ CHOOSING = [
         maths.dpo_loss,
         "oaif",
         "The DPO loss",
-        6,
         task="""Bradley-Terry's loss, with β (log π - log π_ref) in the place of the reward.
 
             margin = (chosen - ref_chosen) - (rejected - ref_rejected)
@@ -88,7 +86,6 @@ CHOOSING = [
         best_of_n,
         "compare",
         "Best-of-N",
-        5,
         task="""Where each prompt's best sample is, as an index into `scores`.
 
             scores [1, 5, 2, 7, 0, 3] with n = 3 give [1, 3]
@@ -111,7 +108,6 @@ CHOOSING = [
         maths.best_of_n_kl_bound,
         "compare",
         "What best-of-N costs in KL",
-        2,
         task="""An upper bound on the KL between best-of-n and the model that it samples.
 
             bound = log n - (n - 1) / n

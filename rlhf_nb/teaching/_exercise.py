@@ -45,7 +45,6 @@ class Exercise:
     solution: Callable[..., Any]
     lesson: str
     title: str
-    minutes: int
     task: str
     hint: str
     inputs: Callable[[Dice], Case]

@@ -35,7 +35,6 @@ POLICY = [
         maths.kl_shaped_rewards,
         "ppo",
         "Rewards with a KL penalty",
-        8,
         task="""A reward for each token: the KL penalty, plus the score on the last real token.
 
             r_t = -β (logprobs_t - ref_logprobs_t), and 0 on padding
@@ -80,7 +79,6 @@ POLICY = [
         maths.gae,
         "ppo",
         "Generalised advantage estimation",
-        12,
         task="""How much better than expected things went after each token.
 
             δ_t = r_t + γ V_{t+1} - V_t
@@ -117,7 +115,6 @@ POLICY = [
         maths.clipped_policy_loss,
         "ppo",
         "PPO's clipped loss",
-        8,
         task="""The loss that makes good tokens likelier, but only so far in one round.
 
             ρ = exp(logprobs - old_logprobs)
@@ -175,7 +172,6 @@ POLICY = [
         maths.td_lambda_targets,
         "vas",
         "TD(λ) targets",
-        12,
         task="""What the value model should have predicted before each token.
 
             G_t = score                                on a reply's last real token
@@ -211,7 +207,6 @@ POLICY = [
         maths.guided_logits,
         "vas",
         "Logits guided by values",
-        8,
         task="""New logits, in which each candidate token has moved by its value.
 
             z_i += strength (v_i - mean of that row's v), for each candidate i

@@ -15,7 +15,6 @@ SCORING = [
         exact.preference_probability,
         "foundations",
         "The chance of a preference",
-        2,
         task="""The probability that the first reply of each pair is preferred to the second.
 
             P = σ(first - second), where σ(x) = 1 / (1 + exp(-x))
@@ -41,7 +40,6 @@ SCORING = [
         exact.exact_kl,
         "foundations",
         "The KL divergence",
-        3,
         task="""How far the policy π is from the reference, given every possible reply y.
 
             KL = Σ_y π(y) (log π(y) - log π_ref(y))
@@ -71,7 +69,6 @@ SCORING = [
         exact.optimal_logprobs,
         "foundations",
         "The best policy",
-        4,
         task="""The log-probability of every reply y under the best policy π*.
 
             π*(y) = π_ref(y) exp(r(y) / β) / Z, where Z makes the probabilities sum to 1
@@ -102,7 +99,6 @@ SCORING = [
         maths.masked_logprobs,
         "evaluator",
         "Log-probabilities of a reply's tokens",
-        8,
         task="""The log-probability of each real token, and 0 on padding.
 
             result[b, t] = log softmax(logits[b, t])[tokens[b, t]]
@@ -143,7 +139,6 @@ SCORING = [
         maths.yes_no_score,
         "evaluator",
         "A score from yes and no",
-        4,
         task="""The log-odds of yes, with the probability u of all other words split evenly.
 
             u = 1 - yes - no, but at least 1e-12
@@ -168,7 +163,6 @@ SCORING = [
         maths.soft_minimum,
         "evaluator",
         "The soft minimum",
-        6,
         task="""One score for each reply, which leans towards its worst principle.
 
             w = weights / Σ weights
@@ -204,7 +198,6 @@ SCORING = [
         maths.bradley_terry_loss,
         "relabel",
         "The Bradley-Terry loss",
-        4,
         task="""The reward model's loss: low when each chosen reply outscores the rejected one.
 
             loss = mean over pairs of -log σ(chosen - rejected)
@@ -232,7 +225,6 @@ SCORING = [
         maths.should_flip,
         "relabel",
         "Which labels to flip",
-        3,
         task="""True where the rejected reply outscores the chosen one by more than `margin`.
 
             flip = rejected - chosen > margin

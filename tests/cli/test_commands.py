@@ -3,6 +3,7 @@ import re
 import socket
 import subprocess
 import sys
+import threading
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -63,6 +64,41 @@ def test_run_ends_with_the_headlines_and_paths_are_the_users(course, capsys, mon
     last = capsys.readouterr().out.splitlines()[-1]
     assert last.split() == ["relabel", "warmth", "0.500", "0.750", "[0.100,", "0.400]", "96", "3"]
     assert Path("out/relabel/report.html").exists()
+
+
+@pytest.fixture
+def launched(course, monkeypatch):
+    """For each lesson that is launched, the lessons that had finished by then."""
+    seen, finished, pair = {}, [], threading.Barrier(2, timeout=60)
+
+    def launch(lesson, parameters, *_, **__):
+        seen[lesson] = set(finished)
+        if lesson in ("ppo", "vas"):
+            pair.wait()  # passes only if the two run side by side
+            if parameters.get("seed") == "13":
+                raise InputError(f"{lesson} is unlucky.")
+        finished.append(lesson)
+        return course.runs / lesson
+
+    monkeypatch.setattr("rlhf_nb.runs._together.launch", launch)
+    return seen
+
+
+def test_the_whole_tiny_course_runs_in_pairs_and_no_lesson_before_its_inputs(launched):
+    assert main(["run", "--profile", "tiny"]) == 0
+    assert launched.keys() == NOTEBOOKS.keys()
+    assert "relabel" in launched["ppo"] & launched["vas"] and {"ppo", "vas"} <= launched["compare"]
+
+
+def test_in_pairs_a_lesson_with_a_rubric_waits_for_the_evaluator(launched):
+    rubric = str(data_file("support_desk.rubric"))
+    assert main(["run", "--profile", "tiny", "-p", "judge", rubric]) == 0
+    assert all("evaluator" in launched[lesson] for lesson in ("ppo", "vas", "oaif"))
+
+
+def test_in_pairs_a_failure_stops_the_rest(launched, capsys):
+    assert main(["run", "--profile", "tiny", "-p", "seed", "13"]) == 1
+    assert "is unlucky" in capsys.readouterr().err and "compare" not in launched
 
 
 def test_the_course_is_found_from_any_folder_inside_it(course, monkeypatch):

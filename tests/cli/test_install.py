@@ -105,7 +105,7 @@ def test_start_recovers_from_a_broken_install_and_then_installs_no_more(tmp_path
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_an_installed_package_lays_out_and_runs_the_course_anywhere(course, tmp_path, way):
     source, site, home = course.root, tmp_path / "site", tmp_path / "home"
-    for name in ("rlhf_nb", "notebooks", "data"):
+    for name in ("rlhf_nb", "notebooks", "data", "docs"):
         shutil.copytree(ROOT / name, source / name, dirs_exist_ok=True)
     for file in [
         *ROOT.glob("*.md"),
@@ -133,7 +133,8 @@ def test_an_installed_package_lays_out_and_runs_the_course_anywhere(course, tmp_
         return succeed(command, *arguments, cwd=cwd, env={**os.environ, "PYTHONPATH": str(site)})
 
     rlhf_nb("init", home)
-    for file in [*source.glob("notebooks/*.ipynb"), *source.glob("data/*.*")]:
+    laid_out = ("notebooks/*.ipynb", "data/*.*", "docs/*.md")
+    for file in (file for pattern in laid_out for file in source.glob(pattern)):
         assert (home / file.relative_to(source)).read_bytes() == file.read_bytes()
     mine = home / "notebooks" / "00_foundations.ipynb"
     mine.write_bytes(mine.read_bytes().replace(b"print(", b"print('mine', "))

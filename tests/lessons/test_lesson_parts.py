@@ -10,7 +10,7 @@ from rlhf_nb.errors import InputError
 from rlhf_nb.lessons.data import desk_splits
 from rlhf_nb.lessons.questions import Mixture, desk_questions
 from rlhf_nb.lessons.rewrites import RULES, rewrite_splits
-from rlhf_nb.lessons.steering import best_strength
+from rlhf_nb.lessons.steering import best_strength, mixed
 from rlhf_nb.lessons.verdict import Verdict, copied_share
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.loading import Loading
@@ -91,6 +91,11 @@ def test_the_chosen_strength_is_the_warmest_that_stays_relevant():
     }
     assert best_strength(plain, sweep, "warmth") == 2
     assert best_strength(plain, {k: sweep[k] for k in (4, 8)}, "warmth") == 4
+
+
+def test_a_negative_strength_turns_warmth_round_and_not_relevance():
+    settings = resolve("vas", {"relevance_mix": 3})
+    assert mixed(settings, 2) == [2, 6] and mixed(settings, -2) == [-2, 6]
 
 
 def test_text_in_a_table_stays_text():

@@ -17,7 +17,7 @@ from rlhf_nb.lessons import workbench
 from rlhf_nb.lessons.workbench import Bench
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.samples import Sampling
-from rlhf_nb.rewards import Reward, Rubric
+from rlhf_nb.rewards import Reward, Rubric, RubricReward
 from rlhf_nb.runs._report import keep
 from rlhf_nb.runs.course import data_file, notebook_path
 from rlhf_nb.runs.settings import resolve
@@ -68,6 +68,14 @@ def test_a_reply_of_any_length_is_read_whole_in_few_pieces(reply):
 def test_the_editors_text_is_the_rubric():
     rubric = Rubric.read(data_file("support_desk.rubric"))
     assert Rubric.parse(rubric_text(rubric)) == rubric
+
+
+def test_an_edited_rubric_keeps_the_learners_own_functions():
+    rubric = Rubric.read(data_file("support_desk.rubric"))
+    own = {"score": lambda yes, no: 0 * yes + 2, "combine": lambda scores, _: scores.abs().sum(1)}
+    reward = RubricReward(LanguageModel.load("tiny:llama"), rubric, **own)
+    edited = _inspector._edited(reward, rubric_text(rubric) + " Really?")
+    assert edited.rubric != rubric and edited(["Hi"], ["Hello"]) == 2 * len(rubric.principles)
 
 
 def test_which_side_is_a_says_nothing_about_the_label():

@@ -58,11 +58,9 @@ def rubric_text(rubric: Rubric) -> str:
 
 def _edited(reward: RubricReward, draft: str) -> RubricReward:
     rubric = Rubric.parse(ui.typed("The rubric", draft, 4 * ui.LONGEST))
-    return (
-        reward
-        if rubric == reward.rubric
-        else RubricReward(reward.evaluator, rubric, score=reward._score)
-    )
+    if rubric == reward.rubric:
+        return reward
+    return RubricReward(reward.evaluator, rubric, score=reward._score, combine=reward._combine)
 
 
 def comparison(
