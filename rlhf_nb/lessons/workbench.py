@@ -176,8 +176,6 @@ class Bench:
         s, makers = self.settings, dict[str, Callable[[], Reward]]()
         if s.reward and re.search(r"\.py:\w+$", s.reward):
             makers[Path(s.reward).name] = partial(load_function, s.reward)
-        elif s.reward and s.reward.endswith(".py"):
-            raise InputError(f"Name the function too: {s.reward}:my_reward")
         elif s.reward and "evaluator" not in self.runs:
             raise InputError("A rubric needs lesson 01's evaluator: `rlhf-nb run evaluator`.")
         elif s.reward:

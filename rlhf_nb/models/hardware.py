@@ -56,11 +56,13 @@ def store_by_columns(model: nn.Module) -> None:
     A CPU then multiplies a few rows by them, as each step of decoding does, up to twice as fast.
     A head that is tied to the embeddings is left as it is, or transformers could not save it.
     """
-    tied = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
-    for weight in (layer.weight for layer in model.modules() if type(layer) is nn.Linear):
-        frozen = not weight.requires_grad and id(weight) not in tied
-        if frozen and weight.is_cpu and weight.dtype == torch.float32:
-            weight.data = weight.data.T.contiguous().T
+    matrices = {id(m.weight) for m in model.modules() if type(m) is nn.Linear}
+    matrices -= {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
+    for weight in model.parameters():
+        if weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad:
+            # The rest is copied too: while any weight is mapped from its file, all of that stays.
+            old = weight.data
+            weight.data = old.T.contiguous().T if id(weight) in matrices else old.clone()
 
 
 @functools.cache

@@ -103,7 +103,9 @@ class LanguageModel(Network):
     def _plain_head(self) -> bool:
         """Whether the logits are just a frozen matrix times the hidden state."""
         head = self.transformer.get_output_embeddings()
-        return self.splits and type(head) is nn.Linear and not head.weight.requires_grad
+        if not self.splits or type(head) is not nn.Linear:
+            return False
+        return not (head.weight.requires_grad or head.weight.is_meta)  # meta: offloaded from a GPU
 
     def logits(self, hidden: Float[Tensor, "token hidden"]) -> Float[Tensor, "token vocab"]:
         head = self.transformer.get_output_embeddings()

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from rlhf_nb.models.download import fetch
-from rlhf_nb.models.hardware import choose_hardware, store_by_columns
+from rlhf_nb.models.hardware import choose_hardware
 from rlhf_nb.rewards.base import Reward
 from rlhf_nb.rewards.similarity import Embedder, relevance
 from rlhf_nb.runs.settings import GOLD_MODELS
@@ -46,7 +46,6 @@ def _warmth_model() -> Reward:
     folder, device = fetch(GOLD_MODELS["warmth"]), choose_hardware().device
     tokenizer = AutoTokenizer.from_pretrained(folder)
     model = AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=torch.float32).to(device).eval()
-    store_by_columns(model.requires_grad_(False))
     answers = [tokenizer(word)["input_ids"][0] for word in ("caring", "rude")]
 
     def warmth(prompts: list[str], replies: list[str]) -> list[float]:

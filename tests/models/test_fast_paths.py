@@ -1,7 +1,10 @@
 """Each shortcut gives what plain transformers gives."""
 
 import copy
+import gc
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -112,6 +115,14 @@ def test_weights_stored_by_columns_save_and_train_as_any_others(load, rows, tmp_
             weight.grad = torch.randn(weight.shape)  # by rows, as when summed over processes
         optimiser.step()
     close(thawed.state_dict(), plain.state_dict())
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads Linux's list of mappings")
+def test_a_model_is_not_held_twice_by_its_file_staying_mapped(built, tmp_path):
+    folder = shutil.copytree(built("tied"), tmp_path / "model")
+    model = LanguageModel.load(folder, Loading("float32"))
+    gc.collect()
+    assert model.source not in Path("/proc/self/maps").read_text()
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_neox"])
