@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -69,9 +69,8 @@ class Contest:
         measures = {"reward": warmth + relevance, "reward_model": learnt}
         measures |= {"warmth": gold.warmth, "relevance": gold.relevance}
         s = run.settings
-        examiner = Examiner(
-            start, sampling_for(ppo, start), measures, samples=s.eval_samples, seed=s.seed
-        )
+        sampling = replace(sampling_for(ppo, start), batch_size=vas.sample_batch_size)
+        examiner = Examiner(start, sampling, measures, samples=s.eval_samples, seed=s.seed)
         return cls(*folders, ppo, vas, examiner)  # type: ignore[arg-type]
 
     def ppo_policies(self, stage: str = "ppo") -> Iterator[LanguageModel]:
