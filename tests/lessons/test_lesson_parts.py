@@ -119,7 +119,7 @@ def test_a_notebooks_parameters_are_settings_and_are_never_reassigned(lesson):
     assert not assigned(first) & set().union(*map(assigned, rest))
 
 
-@pytest.mark.parametrize("lesson", [name for name in NOTEBOOKS if name != "compare"])
+@pytest.mark.parametrize("lesson", NOTEBOOKS)
 def test_a_committed_lesson_can_be_read_without_running_it(lesson):
     path = notebook_path(lesson)
     text = path.read_text(encoding="utf-8")
