@@ -155,7 +155,7 @@ class Network(nn.Module):
 
 
 @contextmanager
-def _only_at(module: nn.Module, positions: Tensor) -> Iterator[None]:
+def _only_at(module: Any, positions: Tensor) -> Iterator[None]:
     """Let a token-by-token module compute these positions of a packed row, and give 0 elsewhere."""
 
     def widen(_: nn.Module, __: Any, output: Tensor) -> Tensor:
