@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +69,7 @@ class Contest:
         measures = {"reward": warmth + relevance, "reward_model": learnt}
         measures |= {"warmth": gold.warmth, "relevance": gold.relevance}
         s = run.settings
-        sampling = replace(sampling_for(ppo, start), batch_size=vas.sample_batch_size)
+        sampling = sampling_for(ppo, start)
         examiner = Examiner(start, sampling, measures, samples=s.eval_samples, seed=s.seed)
         return cls(*folders, ppo, vas, examiner)  # type: ignore[arg-type]
 

@@ -1,6 +1,7 @@
 """Lesson 04's steps: replies to learn from, value models, and the choice of a strength."""
 
 import math
+import random
 from collections.abc import Mapping, Sequence
 from itertools import cycle, islice
 from typing import Any
@@ -24,7 +25,8 @@ def replies_to_learn_from(s: Any, examiner: Examiner, rows: Sequence[Row]) -> Sa
         if not all("reply" in row for row in rows):
             raise InputError("value_samples=0 learns from written replies, and data has none.")
         return examiner.start.encode(rows)
-    prompts = list(islice(cycle(rows), math.ceil(s.value_samples / s.samples_per_prompt)))
+    shuffled = random.Random(s.seed).sample(rows, len(rows))  # data often comes sorted by subject
+    prompts = list(islice(cycle(shuffled), math.ceil(s.value_samples / s.samples_per_prompt)))
     return examiner.draw(examiner.start, prompts, s.samples_per_prompt, purpose="sampling")[0]
 
 

@@ -31,8 +31,7 @@ def share_weights(model: nn.Module, own: Sequence[nn.Module] = ()) -> Any:
     for weight in (weight for module in own for weight in module.parameters()):
         if not weight.is_floating_point():
             raise InputError("Quantised weights train only through LoRA: set lora_rank above 0.")
-        by_rows = weight.detach().clone(memory_format=torch.contiguous_format)
-        shared[id(weight)] = nn.Parameter(by_rows.float())
+        shared[id(weight)] = nn.Parameter(weight.detach().to(torch.float32, copy=True))
     return copy.deepcopy(model, shared)
 
 

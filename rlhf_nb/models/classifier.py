@@ -98,7 +98,7 @@ class Classifier(Network):
         if rank:
             model = add_lora(model, rank, alpha, targets, seed, task="SEQ_CLS")
             for weight in (w for w in model.parameters() if w.requires_grad):
-                weight.data = weight.data.float().contiguous()
+                weight.data = weight.data.float()
         else:
             model = share_weights(model, own=[model])
             model.get_input_embeddings().requires_grad_(False)

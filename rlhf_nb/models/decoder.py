@@ -60,9 +60,8 @@ class Decoder:
     def peek(self, candidates: Int[Tensor, "batch k"]) -> Float[Tensor, "batch k hidden"]:
         """The state that each candidate would lead to. The sequences stay as they are."""
         batch, k = candidates.shape
-        if self.tap or not self.net.packs:
-            self._catch_up()
         if not self.net.packs:  # a batch row for each candidate
+            self._catch_up()
             cache = copy.deepcopy(self.cache)
             cache.batch_repeat_interleave(k)
             mask = torch.cat([self.mask, torch.ones_like(self.mask[:, :1])], dim=1)

@@ -139,7 +139,8 @@ class LanguageModel(Network):
             if self._plain_head and pick is masked_logprobs:
                 picked.append(self._through_frozen_head(part, tokens, temperature))
             else:
-                logits, tokens = self.logits(part)[None] / temperature, tokens[None]
+                logits, tokens = self.logits(part)[None], tokens[None]
+                logits = logits if temperature == 1 else logits / temperature
                 picked.append(pick(logits, tokens, torch.ones_like(tokens).bool())[0])
         return torch.zeros(mask.shape, device=self.device).masked_scatter(mask, torch.cat(picked))
 

@@ -276,6 +276,8 @@ class Compare(Settings):
     """Optimiser updates of online DPO."""
     batch_size: Count = 8
     """Its prompts per update."""
+    micro_batch_size: Count | None = None
+    """Its pairs per backward pass. It saves memory and leaves the result alone."""
     learning_rate: Weight = 1e-4
     """Its rate."""
     beta: Positive = 0.1

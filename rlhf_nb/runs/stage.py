@@ -85,12 +85,16 @@ class Stage:
     def step(self) -> int:
         return len(self.history)
 
-    def batches(self, rows: Sequence[T] | Iterator[T], size: int) -> Iterator[list[T]]:
-        """This process's `size` rows for each remaining step. A list is reshuffled on each pass."""
+    def batches(
+        self, rows: Sequence[T] | Iterator[T], size: int, *, together: int = 1
+    ) -> Iterator[list[T]]:
+        """This process's `size` rows for each remaining step.
+
+        A list is reshuffled on each pass, in runs of `together` neighbours.
+        """
         first, whole = self.step // self._per_batch, size * processes.count()
-        stream = islice(
-            self._passes(rows) if isinstance(rows, Sequence) else rows, first * whole, None
-        )
+        stream = self._passes(rows, together) if isinstance(rows, Sequence) else rows
+        stream = islice(stream, first * whole, None)
         for number in range(first, self.steps // self._per_batch):
             batch = list(islice(stream, whole))
             torch.manual_seed(
@@ -98,12 +102,14 @@ class Stage:
             )
             yield batch[processes.rank() :: processes.count()]
 
-    def _passes(self, rows: Sequence[T]) -> Iterator[T]:
+    def _passes(self, rows: Sequence[T], together: int) -> Iterator[T]:
         if not rows:
             raise InputError(f"There are no rows left to train {self.name} on.")
+        starts = range(0, len(rows), together)
         for number in count():
             shuffler = random.Random(seed_from(self.run.settings.seed, self.name, number))
-            yield from (rows[i] for i in shuffler.sample(range(len(rows)), len(rows)))
+            for start in shuffler.sample(starts, len(starts)):
+                yield from (rows[i] for i in range(start, min(start + together, len(rows))))
 
     def track(
         self,

@@ -1,6 +1,7 @@
 import ast
 from collections import Counter
 from itertools import islice
+from types import SimpleNamespace
 
 import nbformat
 import pytest
@@ -10,7 +11,7 @@ from rlhf_nb.errors import InputError
 from rlhf_nb.lessons.data import desk_splits
 from rlhf_nb.lessons.questions import Mixture, desk_questions
 from rlhf_nb.lessons.rewrites import RULES, rewrite_splits
-from rlhf_nb.lessons.steering import best_strength, mixed
+from rlhf_nb.lessons.steering import best_strength, mixed, replies_to_learn_from
 from rlhf_nb.lessons.verdict import Verdict, copied_share
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.loading import Loading
@@ -96,6 +97,14 @@ def test_the_chosen_strength_is_the_warmest_that_stays_relevant():
 def test_a_negative_strength_turns_warmth_round_and_not_relevance():
     settings = resolve("vas", {"relevance_mix": 3})
     assert mixed(settings, 2) == [2, 6] and mixed(settings, -2) == [-2, 6]
+
+
+def test_value_models_learn_from_all_of_the_data_and_not_just_its_start():
+    rows = desk_splits().train  # sorted by situation
+    examiner = SimpleNamespace(start=None, draw=lambda _, prompts, n, purpose: (prompts, None))
+    prompts = replies_to_learn_from(resolve("vas", {"value_samples": 768}), examiner, rows)
+    assert len({row["prompt"] for row in prompts}) == 192
+    assert {row["situation"] for row in prompts} == {row["situation"] for row in rows}
 
 
 def test_text_in_a_table_stays_text():

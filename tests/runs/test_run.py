@@ -126,6 +126,14 @@ def test_only_the_newest_checkpoint_keeps_the_optimiser(begin, tmp_path):
     assert {n: (p / "state.pt").exists() for n, p in saved.items()} == {2: 0, 4: 0, 5: 1}
 
 
+def test_neighbours_stay_together_and_each_pass_still_holds_every_row(begin):
+    first, second = new_stage(begin(), 2).batches(range(22), 22, together=4)
+    assert first != second
+    for rows in (first, second):
+        assert sorted(rows) == list(range(22))
+        assert all(rows[i - 1] == row - 1 for i, row in enumerate(rows) if row % 4)
+
+
 def test_processes_share_out_each_pass_and_draw_their_own_random_numbers(begin, monkeypatch):
     stage, rows, draws = new_stage(begin(), 3), [], []
     monkeypatch.setattr(processes, "count", lambda: 2)
