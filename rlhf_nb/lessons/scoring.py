@@ -39,7 +39,8 @@ def _named_loader(run: Run, spec: str) -> Callable[[], Reward]:
         lesson = run.needs("evaluator")
         source, quantise = str(lesson / "adapter"), finished(lesson)["settings"]["quantise"]
     trust = getattr(s, "trust_remote_code", False)
-    options = Loading(s.precision, quantise, "evaluator", max_length=2048, trust_remote_code=trust)
+    precision = "float32" if s.precision == "auto" else s.precision  # as for a reward model
+    options = Loading(precision, quantise, "evaluator", max_length=2048, trust_remote_code=trust)
     return lambda: RubricReward(LanguageModel.load(source, options), rubric)
 
 

@@ -1,13 +1,20 @@
 """Choosing a device and a precision from what the hardware does quickly."""
 
 import functools
+import logging
 import os
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
 from rlhf_nb.errors import InputError
+
+_SMALL = 1e9  # weights outside the embeddings
+_EXCEPTIONS = "; small models, Pythia and reward models keep float32"
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ def choose_hardware(precision: str = "auto") -> Hardware:
     """A CUDA GPU if there is one, else the CPU; 16 bits only where the hardware has them.
 
     Emulated bfloat16 can be a hundred times slower than float32, so it is never chosen unasked.
+    `precision_for` has the last word on each model.
     """
     if precision not in ("auto", "float32", "bfloat16", "float16"):
         raise InputError(f"precision is auto, float32, bfloat16 or float16, not {precision!r}.")
@@ -46,8 +54,27 @@ def choose_hardware(precision: str = "auto") -> Hardware:
         slow = precision == "bfloat16" and not native
         return Hardware(device, getattr(torch, precision), "as set" + "; emulated, so slow" * slow)
     if native:
-        return Hardware(device, torch.bfloat16, "the hardware has native bfloat16")
-    return Hardware(device, otherwise, "the hardware has no native bfloat16")
+        return Hardware(device, torch.bfloat16, "the hardware has native bfloat16" + _EXCEPTIONS)
+    exceptions = _EXCEPTIONS * (otherwise != torch.float32)
+    return Hardware(device, otherwise, "the hardware has no native bfloat16" + exceptions)
+
+
+def precision_for(config: Any, precision: str, *, scores: bool = False) -> torch.dtype:
+    """The precision of one model. `auto` takes 16 bits only to make a large one fit.
+
+    A model that `scores` would give a reply another score in another batch. Pythia's hidden states
+    share a large offset, beside which bfloat16 rounds away most of what tells two texts apart.
+    """
+    dtype, text = choose_hardware(precision).dtype, config.get_text_config()
+    blocks, width = getattr(text, "num_hidden_layers", None), getattr(text, "hidden_size", None)
+    small = bool(blocks and width and 12 * blocks * width**2 < _SMALL)
+    pythia = text.model_type == "gpt_neox" and text.vocab_size > 50_000
+    if precision == "auto" and (small or pythia or scores):
+        return torch.float32
+    if pythia and dtype == torch.bfloat16:
+        print(f"bfloat16 damages Pythia, so {'it keeps' if small else 'prefer'} float32.")
+        return torch.float32 if small else dtype
+    return dtype
 
 
 def store_by_columns(model: nn.Module) -> None:
@@ -63,6 +90,22 @@ def store_by_columns(model: nn.Module) -> None:
             # The rest is copied too: while any weight is mapped from its file, all of that stays.
             old = weight.data
             weight.data = old.T.contiguous().T if id(weight) in matrices else old.clone()
+
+
+def import_bitsandbytes() -> None:
+    """Import it with the `kernels` package out of sight.
+
+    On a CPU with bfloat16 it would ask the Hub for a kernel, and warn if none came. That kernel has
+    no backward pass, so we never use it.
+    """
+    log, kernels = logging.getLogger("bitsandbytes.backends.cpu.ops"), sys.modules.get("kernels")
+    log.addFilter(lambda record: "gemm_4bit_forward" not in record.getMessage())
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    with suppress(Exception):  # `quantisation_problem` tells those who need it
+        import bitsandbytes  # noqa: F401
+    del sys.modules["kernels"]
+    if kernels:
+        sys.modules["kernels"] = kernels
 
 
 @functools.cache

@@ -17,7 +17,12 @@ from safetensors import SafetensorError
 from rlhf_nb.errors import InputError
 from rlhf_nb.models.adapters import load_lora, lora_layers
 from rlhf_nb.models.download import fetch
-from rlhf_nb.models.hardware import choose_hardware, store_by_columns, usable_quantisation
+from rlhf_nb.models.hardware import (
+    choose_hardware,
+    precision_for,
+    store_by_columns,
+    usable_quantisation,
+)
 from rlhf_nb.models.text import Codec
 from rlhf_nb.runs.checkpoints import read_json
 
@@ -75,7 +80,7 @@ def load_transformer(
     loading = replace(loading, quantise=usable_quantisation(loading.quantise))
     folder = locate(name, loading)
     with unreadable(name):
-        model, tokenizer = _read(folder, loading, auto, config)
+        model, tokenizer, dtype = _read(folder, loading, auto, config)
     if model.missing_weights and auto is not hf.AutoModelForSequenceClassification:
         raise InputError(f"{name} is no language model: it lacks {model.missing_weights[0]}.")
     if loading.activation_checkpointing:
@@ -89,36 +94,39 @@ def load_transformer(
     codec = Codec(tokenizer, loading.template, min(loading.max_length, context))
     source = str(folder.resolve()) if Path(name).is_dir() else name
     store_by_columns(model.requires_grad_(False))
-    return model, codec, choose_hardware(loading.precision).dtype, source
+    return model, codec, dtype, source
 
 
-def _read(folder: Path, loading: Loading, auto: Any, config: dict[str, Any]) -> tuple[Any, Any]:
-    """The model and tokenizer in a folder. `missing_weights` names those that it did not hold."""
+def _read(
+    folder: Path, loading: Loading, auto: Any, config: dict[str, Any]
+) -> tuple[Any, Any, torch.dtype]:
+    """A folder's model, tokenizer and precision. `missing_weights` names those that it lacked."""
     trust = {"trust_remote_code": loading.trust_remote_code}
     if base := adapter_base(folder):
-        model, tokenizer = _read(locate(base, loading), loading, auto, config)
+        model, tokenizer, dtype = _read(locate(base, loading), loading, auto, config)
         if (folder / "tokenizer_config.json").is_file():
             tokenizer = hf.AutoTokenizer.from_pretrained(folder, **trust)
-        return load_lora(model, folder, merge=loading.quantise == "none"), tokenizer
+        return load_lora(model, folder, merge=loading.quantise == "none"), tokenizer, dtype
     settings = hf.AutoConfig.from_pretrained(folder, **trust, **config)
     if loading.activation_checkpointing:  # its blocks count as training, and some hold dropout
         rates = [k for k, v in vars(settings).items() if "drop" in k and isinstance(v, float)]
         settings.update(dict.fromkeys(rates, 0.0))
     usual = hf.AutoModelForSeq2SeqLM if settings.is_encoder_decoder else hf.AutoModelForCausalLM
-    hardware = choose_hardware(loading.precision)
+    scores = auto is hf.AutoModelForSequenceClassification
+    dtype = precision_for(settings, loading.precision, scores=scores)
     spread = torch.cuda.device_count() > 1 and "LOCAL_RANK" not in os.environ
     model, report = (auto or usual).from_pretrained(
         folder,
         config=settings,
-        dtype=hardware.dtype,
-        device_map="auto" if spread else {"": hardware.device},
-        quantization_config=_quantisation(loading.quantise, hardware.dtype),
+        dtype=dtype,
+        device_map="auto" if spread else {"": choose_hardware().device},
+        quantization_config=_quantisation(loading.quantise, dtype),
         attn_implementation=loading.attention,
         output_loading_info=True,
         **trust,
     )
     model.missing_weights = sorted(report["missing_keys"])
-    return model, hf.AutoTokenizer.from_pretrained(folder, **trust)
+    return model, hf.AutoTokenizer.from_pretrained(folder, **trust), dtype
 
 
 def _quantisation(quantise: str, dtype: torch.dtype) -> Any:
