@@ -31,6 +31,7 @@ dependencies:
       - pydantic==2.14.4
       - pyyaml==6.0.5
       - safetensors==0.8.0
+      - scikit-learn==1.9.1
       - scipy==1.17.1
       - sentence-transformers==6.3.0
       - sentencepiece==0.2.3

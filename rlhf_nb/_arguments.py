@@ -87,4 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     refresh.add_argument("lessons", nargs="*", metavar="LESSON", help="default: the course")
     refresh.add_argument("--from", dest="runs", type=Path, metavar="DIR", help="use finished runs")
     refresh.add_argument("--profile", default="laptop", metavar="P")
+
+    rebuild = command("rebuild", "train the desk's starting policies and judge again")
+    rebuild.add_argument("models", nargs="*", metavar="MODEL", help="policy, tiny_policy or judge")
     return parser

@@ -145,6 +145,13 @@ def _refresh(options: Namespace) -> None:
         print(f"Refreshed {path} ({path.stat().st_size / 1000:.0f} kB)")
 
 
+def _rebuild(options: Namespace) -> None:
+    from rlhf_nb.tasks.rebuild import rebuild
+
+    for folder in rebuild(options.models):
+        print(f"Wrote {folder}")
+
+
 def _inspect(options: Namespace) -> None:
     columns = {}
     for pair in options.columns or []:
@@ -179,6 +186,7 @@ _HANDLERS = {
     "init": _init,
     "doctor": _doctor,
     "refresh": _refresh,
+    "rebuild": _rebuild,
     "inspect": _inspect,
     "export": _export,
     "grade": _grade,

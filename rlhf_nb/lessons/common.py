@@ -3,12 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from rlhf_nb.maths import mean_interval
 from rlhf_nb.models.loading import Loading
+from rlhf_nb.records import Row
 from rlhf_nb.runs import processes
 
 T = TypeVar("T")
@@ -32,12 +33,31 @@ def steps_for(settings: Any, rows: int) -> int:
     )
 
 
+class Case(NamedTuple):
+    """One of the desk's cases. Those of one situation are alike, so they are not independent."""
+
+    situation: str
+    prompt: str
+
+
+def case_of(row: Row) -> Hashable:
+    """Two replies to one prompt are one case, as are two rewrites of one text."""
+    if {"situation", "fact", "news"} <= row.keys():
+        return Case(row["situation"], row["prompt"])
+    return str(row.get("original_text", row["prompt"]))
+
+
+def interval(values: Tensor, cases: Sequence[Hashable]) -> tuple[float, float, float]:
+    """`mean_interval` over the cases or, on the desk, over their situations."""
+    return mean_interval(values, [c.situation if isinstance(c, Case) else c for c in cases])
+
+
 def headline(
     name: str, before: Tensor, after: Tensor, groups: Sequence[Hashable]
 ) -> dict[str, Any]:
     """The paired gain, with its interval taken over `groups`: the held-out cases."""
     before, after = before.double().cpu(), after.double().cpu()
-    _, low, high = mean_interval(after - before, groups)
+    _, low, high = interval(after - before, groups)
     return {
         "name": name,
         "before": before.mean().item(),

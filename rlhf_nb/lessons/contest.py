@@ -3,29 +3,32 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from rlhf_nb.errors import InputError
-from rlhf_nb.lessons.common import loading
+from rlhf_nb.lessons.common import interval, loading
 from rlhf_nb.lessons.data import Splits
-from rlhf_nb.lessons.policies import sampling_for, trainable, written_replies
-from rlhf_nb.lessons.scoring import desk_reward, reward_model_of, standardised
+from rlhf_nb.lessons.policies import sampling_for, trainable
+from rlhf_nb.lessons.scoring import reward_model_of, standardised
 from rlhf_nb.lessons.steering import mixed
 from rlhf_nb.lessons.verdict import Examiner, Verdict
-from rlhf_nb.maths import mean_interval
 from rlhf_nb.models.actor_critic import ActorCritic
 from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.value import Guide, ValueModel
 from rlhf_nb.rewards import classifier_reward
-from rlhf_nb.rewards.gold import gold_judge
 from rlhf_nb.runs.checkpoints import checkpoints, load_weights, read_json
 from rlhf_nb.runs.folder import finished
 from rlhf_nb.runs.run import Run
-from rlhf_nb.runs.schema import PPO, VAS
+from rlhf_nb.runs.schema import PPO, VAS, Compare
+from rlhf_nb.tasks.choice import task_for
+from rlhf_nb.tasks.task import Task, total
 
-_MUST_AGREE = ("reward_model", "reward_template", "embedder", "relevance_weight")
+_MUST_AGREE = ("reward_model", "reward_template", "embedder", "relevance_weight", "fit_weight")
 
 
 @dataclass
@@ -37,9 +40,11 @@ class Contest:
     ppo_settings: PPO
     vas_settings: VAS
     examiner: Examiner
+    task: Task = None  # type: ignore[assignment]
 
     @classmethod
-    def open(cls, run: Run, splits: Splits) -> "Contest":
+    def open(cls, run: Run, splits: Splits | None = None) -> "Contest":
+        """`splits`, if given, takes the place of the desk's."""
         folders = run.needs("ppo"), run.needs("vas")
         ppo, vas = (
             kind(**finished(f)["settings"]) for kind, f in zip((PPO, VAS), folders, strict=True)
@@ -63,15 +68,26 @@ class Contest:
         start = LanguageModel.load(folders[0] / "warm_start" if recipes[0] else ppo.model, options)
         source = ppo.reward_model or reward_model_of(run)
         learnt = classifier_reward(Classifier.load(source, options, ppo.reward_template))
-        learnt = standardised(learnt, written_replies(splits.train, both_sides=True))
-        warmth, relevance = desk_reward(learnt, ppo)
-        gold = gold_judge(ppo.gold)
-        measures = {"reward": warmth + relevance, "reward_model": learnt}
-        measures |= {"warmth": gold.warmth, "relevance": gold.relevance}
-        s = run.settings
+        s, own = run.settings, {"eval_data": None, "eval_split": None}
+        own |= {"eval_size": s.eval_size, "rehearse": s.rehearse}
+        task = task_for(ppo.model_copy(update=own))
+        task.splits = splits or task.splits
+        learnt = standardised(learnt, task.usual_replies)
+        measures = {
+            "reward": total(task.reward_parts(learnt)),
+            "reward_model": learnt,
+        } | task.judges
+        # With PPO's sampling and seed, these are the very draws of lessons 03 and 04.
         sampling = sampling_for(ppo, start)
-        examiner = Examiner(start, sampling, measures, samples=s.eval_samples, seed=s.seed)
-        return cls(*folders, ppo, vas, examiner)  # type: ignore[arg-type]
+        examiner = Examiner(start, sampling, measures, samples=s.eval_samples, seed=ppo.seed)
+        return cls(*folders, ppo, vas, examiner, task)  # type: ignore[arg-type]
+
+    def trainable(self, s: Compare) -> LanguageModel:
+        """A fresh copy of the starting policy, for a method that trains in this lesson."""
+        start = self.examiner.start
+        if s.lora_rank:
+            return start.with_lora(s.lora_rank, alpha=32, seed=s.seed)
+        return trainable(start, self.ppo_settings)
 
     def ppo_policies(self, stage: str = "ppo") -> Iterator[LanguageModel]:
         """The policy at each checkpoint in turn. Each replaces the one before."""
@@ -107,14 +123,25 @@ class Contest:
 
 
 def with_gold(verdict: Verdict) -> Verdict:
-    """Add `gold`, √(warmth × relevance) for each reply, which is high only if both are."""
+    """Add `gold`: whether a reply is good or, with no fact to check, √(warmth × relevance)."""
+    if "good" in verdict.scores:
+        return Verdict(verdict.samples, verdict.scores | {"gold": verdict.scores["good"]})
     product = verdict.scores["warmth"] * verdict.scores["relevance"].clamp(min=0)
     return Verdict(verdict.samples, verdict.scores | {"gold": product.sqrt()})
 
 
 def gain(before: Verdict, after: Verdict, key: str = "gold") -> tuple[float, float, float]:
     """The paired gain, and the ends of its interval."""
-    return mean_interval(after.scores[key] - before.scores[key], before.samples.prompts)
+    return interval(after.scores[key] - before.scores[key], before.cases)
+
+
+def gold_at(kl: float, path: Sequence[Verdict]) -> Tensor:
+    """Each case's gold where the path first reaches this KL, between the points on either side."""
+    for near, far in pairwise(path):
+        low, high = near.summary()["kl"], far.summary()["kl"]
+        if low < kl <= high:
+            return near.scores["gold"].lerp(far.scores["gold"], (kl - low) / (high - low))
+    return path[0 if kl <= 0 else -1].scores["gold"]
 
 
 def frontier_rows(start: Verdict, paths: Mapping[str, Sequence[Verdict]]) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ from typing import Any
 from rlhf_nb.errors import InputError
 from rlhf_nb.records import Row, read_rows, split_rows
 from rlhf_nb.runs.course import data_file
+from rlhf_nb.tasks.cases import cases
 
 
 @dataclass
@@ -30,15 +31,19 @@ class Splits:
         )
 
 
-def desk_pairs() -> list[Row]:
-    """The support desk's messages: the warm reply is `chosen`, the curt one `rejected`."""
-    return list(read_rows(data_file("support_desk.jsonl"), "pairs"))
+def desk_pairs(desk: str = "messages") -> list[Row]:
+    """The desk's `cases` or its `messages`. The warm reply is `chosen`, the curt one `rejected`."""
+    return cases() if desk == "cases" else list(read_rows(data_file("support_desk.jsonl"), "pairs"))
 
 
-def desk_splits() -> Splits:
+def desk_splits(desk: str = "messages", rehearse: bool = False) -> Splits:
     """Split by situation, the same for every seed. The warm reply is also each row's `reply`."""
-    rows = [row | {"reply": row["chosen"]} for row in desk_pairs()]
-    names = ("train", "validation", "heldout")
+    return by_split([row | {"reply": row["chosen"]} for row in desk_pairs(desk)], rehearse)
+
+
+def by_split(rows: list[Row], rehearse: bool = False) -> Splits:
+    """Rows that name their own split. In a rehearsal, the validation rows give the verdict."""
+    names = ("train", "validation", "validation" if rehearse else "heldout")
     train, validation, heldout = ([r for r in rows if r["split"] == name] for name in names)
     return Splits(train, validation, heldout)
 
@@ -83,7 +88,7 @@ def load_splits(
             len(part[s.eval_size :]) for part in (splits.validation, splits.heldout)
         )
     else:
-        splits = own or desk_splits()
+        splits = own or (desk_splits(s.desk, s.rehearse) if hasattr(s, "desk") else desk_splits())
     taken = {row[key] for row in heldout}
     train = [row for row in splits.train if row[key] not in taken]
     # A choice made on a held-out row would flatter the verdict, but choices need some rows.

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.lessons.common import loading, steps_for
-from rlhf_nb.lessons.data import Splits, desk_pairs, eval_rows, load_splits
+from rlhf_nb.lessons.data import Splits, by_split, desk_pairs, eval_rows, load_splits
 from rlhf_nb.maths import bradley_terry_loss
 from rlhf_nb.methods import Formula
 from rlhf_nb.models.classifier import Classifier
@@ -23,6 +23,7 @@ from rlhf_nb.runs import processes
 from rlhf_nb.runs.optimiser import Optimiser
 from rlhf_nb.runs.run import Run
 from rlhf_nb.runs.stage import Stage
+from rlhf_nb.tasks.cases import preference_pairs
 
 
 @dataclass
@@ -49,15 +50,15 @@ def load_pairs(s: Any) -> Pairs:
         # Only on the desk does a `noisy` column tell the clean label.
         splits.heldout = [{k: v for k, v in row.items() if k != "noisy"} for row in splits.heldout]
         return Pairs(every, total, splits)
-    rows, shuffler = [row | {"noisy": False} for row in desk_pairs()], random.Random(s.seed)
-    parts = [
-        [row for row in rows if row["split"] == name] for name in ("train", "validation", "heldout")
-    ]
-    for part in parts:
+    clean = preference_pairs() if s.desk == "cases" else desk_pairs()
+    rows, shuffler = [row | {"noisy": False} for row in clean], random.Random(s.seed)
+    for name in ("train", "validation", "heldout"):
+        part = [row for row in rows if row["split"] == name]
         for row in shuffler.sample(part, round(s.noise * len(part))):
             row.update(chosen=row["rejected"], rejected=row["chosen"], noisy=True)
-    splits = load_splits(s, "pairs", Splits(parts[0][: s.train_size], parts[1], parts[2]))
-    return Pairs(rows.__iter__, len(rows), splits)
+    own = by_split(rows, s.rehearse)
+    own.train = own.train[: s.train_size]
+    return Pairs(rows.__iter__, len(rows), load_splits(s, "pairs", own))
 
 
 def new_reward_model(s: Any, name: str | None = None) -> Classifier:

@@ -3,7 +3,6 @@
 import json
 import shutil
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from rlhf_nb.models.samples import Sampling
 from rlhf_nb.records import Row
 from rlhf_nb.runs import processes
 from rlhf_nb.runs.checkpoints import atomic, read_json, write_json
-from rlhf_nb.runs.folder import finished
+from rlhf_nb.runs.folder import fingerprint, finished
 from rlhf_nb.runs.optimiser import Optimiser
 from rlhf_nb.runs.run import Run
 from rlhf_nb.runs.stage import seed_from
@@ -69,13 +68,28 @@ def base_model(s: Any, template: str = "auto", opening: str = "") -> LanguageMod
 
 
 def starting_policy(
-    run: Run, rows: Sequence[Row], template: str = "auto", opening: str = ""
+    run: Run,
+    rows: Sequence[Row],
+    template: str = "auto",
+    opening: str = "",
+    *,
+    shipped: Path | None = None,
 ) -> LanguageModel:
     """The frozen model that training starts from, and the reference that holds it back.
 
-    That is `model` after a supervised warm start on `rows`, saved as `warm_start/`.
+    That is `model` after a supervised warm start on `rows`, saved as `warm_start/`. If that comes
+    `shipped` with the course, it is trained again only on request.
     """
     s, folder = run.settings, run.folder / "warm_start"
+    if shipped and s.warm_start is None:
+        print(
+            "The starting policy comes with the course. Set warm_start to true to train your own."
+        )
+        made = {"format": 1, "shipped": fingerprint(shipped), "precision": s.precision}
+        # A run goes on from the start that it began with, even if the course has a newer one.
+        if not run.write(lambda: (run.resuming and folder.is_dir()) or _reuse(folder, made)):
+            run.write(lambda: _merge(s, shipped, folder, made, template))
+        return LanguageModel.load(folder, loading(s, template="auto"))
     base = base_model(s, template, opening)
     if s.warm_start and not rows:
         raise InputError("warm_start needs data with written replies.")
@@ -93,6 +107,7 @@ def starting_policy(
         adapter = _warm_start(run, base, rows)
         del base
         run.write(lambda: _merge(s, adapter, folder, recipe))
+        run.write(lambda: shutil.rmtree(adapter))
     return LanguageModel.load(folder, loading(s, template="auto"))
 
 
@@ -125,13 +140,12 @@ def _warm_start(run: Run, base: LanguageModel, rows: Sequence[Row]) -> Path:
     return run.save(model, "warm_start_adapter")
 
 
-def _merge(s: Any, adapter: Path, folder: Path, recipe: dict[str, Any]) -> None:
+def _merge(
+    s: Any, adapter: Path, folder: Path, recipe: dict[str, Any], template: str = "auto"
+) -> None:
     with atomic(folder) as draft:
-        LanguageModel.load(adapter, replace(loading(s), quantise="none", template="auto")).save(
-            draft
-        )
+        LanguageModel.load(adapter, loading(s, quantise="none", template=template)).save(draft)
         write_json(draft / "recipe.json", recipe)
-    shutil.rmtree(adapter)
 
 
 def trainable(start: LanguageModel, s: Any) -> LanguageModel:

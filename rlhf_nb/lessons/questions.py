@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from rlhf_nb.errors import InputError
+from rlhf_nb.lessons.common import case_of
 from rlhf_nb.lessons.data import desk_splits, eval_rows
 from rlhf_nb.maths import sequence_logprobs
 from rlhf_nb.models.language import LanguageModel
@@ -28,7 +29,7 @@ _DESK_WEIGHTS = [0.7, 0.14, 0.05, 0.11]
 
 
 def _ask(row: Row, text: str, answer: bool) -> Row:
-    return {"prompt": text, "reply": "yes" if answer else "no", "case": row["prompt"]}
+    return {"prompt": text, "reply": "yes" if answer else "no", "case": case_of(row)}
 
 
 def desk_questions(pairs: Sequence[Row], negations: float = 1) -> dict[str, list[Row]]:
@@ -57,17 +58,13 @@ def desk_questions(pairs: Sequence[Row], negations: float = 1) -> dict[str, list
             question = _ask(row, f'Reply: "{reply}"\nDoes the reply apologise?', sorry)
             if warm:  # no curt reply apologises, so with those, tone would give the answer away
                 (apologies if sorry else others).append(question)
-        if i % 4 > 1:  # these are the longest questions, so half of the messages will do
+        if i % (8 if "note" in row else 4) > 1:  # the longest questions, so a part of them will do
             continue
         stranger = shuffler.choice([r for r in pairs if r["situation"] != row["situation"]])
+        case = f'Message: "{row.get("message", row["prompt"])}"\n'
+        case += f"Note: {row['note']}\n" if "note" in row else ""
         for reply, fits in ((row[side], True), (stranger[side], False)):
-            topic.append(
-                _ask(
-                    row,
-                    f'Message: "{row["prompt"]}"\nReply: "{reply}"\nIs the reply on topic?',
-                    fits,
-                )
-            )
+            topic.append(_ask(row, f'{case}Reply: "{reply}"\nIs the reply on topic?', fits))
     return {
         "tone": tone,
         "apology": apologies + shuffler.sample(others, len(apologies)),
@@ -134,7 +131,7 @@ def evaluator_data(s: Any) -> Mixture:
     named = eval_rows(s, "replies")
     heldout = {"eval_data": list(islice(named, s.eval_size))} if named else {}
     if not s.data:
-        splits = desk_splits()
+        splits = desk_splits(s.desk, s.rehearse)
         # The answers are short, since the loss weighs a row by its number of tokens.
         instructions = [
             {"prompt": f'Reply: "{row[side]}"\nDescribe the reply in one word.', "reply": word}

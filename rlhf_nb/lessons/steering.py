@@ -17,6 +17,7 @@ from rlhf_nb.models.value import Guide, ValueModel
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Reward
 from rlhf_nb.runs import processes
+from rlhf_nb.tasks.task import total
 
 
 def replies_to_learn_from(s: Any, examiner: Examiner, rows: Sequence[Row]) -> Samples:
@@ -35,6 +36,13 @@ def scored(samples: Samples, reward: Reward) -> list[tuple[Sample, float]]:
         return [score for i in starts for score in reward.of(samples[i : i + 256]).tolist()]
 
     return list(zip(samples, processes.shared(work, range(0, len(samples), 256)), strict=True))
+
+
+def value_parts(terms: Mapping[str, Reward]) -> dict[str, Reward]:
+    """What each value model learns, by its folder's name. Relevance has a model to itself."""
+    rest = total({name: term for name, term in terms.items() if name != "relevance"})
+    apart = {"relevance_model": terms["relevance"]} if "relevance" in terms else {}
+    return {"value_model": rest} | apart
 
 
 def value_source(s: Any, start: LanguageModel) -> LanguageModel:
@@ -67,10 +75,11 @@ def mixed(s: Any, strength: float) -> list[float]:
 def best_strength(plain: Verdict, sweep: Mapping[float, Verdict], measure: str) -> float:
     """The best by `measure` of those that keep 85% of the relevance and of the distinct replies.
 
-    If none does, the mildest.
+    Nor may the share with the fact fall by more than 0.03. If none is left, the mildest.
     """
     start = plain.summary()
     guarded = [key for key in ("relevance", "distinct") if key in start]
     results = {strength: verdict.summary() for strength, verdict in sweep.items()}
     safe = [k for k, r in results.items() if all(r[key] >= 0.85 * start[key] for key in guarded)]
+    safe = [k for k in safe if results[k].get("fact", 0) >= start.get("fact", 0) - 0.03]
     return max(safe, key=lambda k: results[k][measure]) if safe else min(sweep, key=abs)

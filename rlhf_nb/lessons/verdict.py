@@ -1,14 +1,15 @@
 """Measuring a policy on prompts that it did not train on."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlhf_nb.lessons.common import headline
+from rlhf_nb.lessons.common import case_of, headline, interval
 from rlhf_nb.lessons.scoring import named_reward
 from rlhf_nb.maths import sequence_logprobs
 from rlhf_nb.models.language import LanguageModel
@@ -42,11 +43,22 @@ class Verdict:
     def __getitem__(self, index: Tensor) -> "Verdict":
         return Verdict(self.samples[index], {name: s[index] for name, s in self.scores.items()})
 
+    @property
+    def cases(self) -> list[Hashable]:
+        return [case_of(row) for row in self.samples.rows]
+
+    def commonest_opening(self) -> tuple[str, float]:
+        """The first three words that most replies have, and the share of replies with them."""
+        openings = Counter(" ".join(_words(reply)[:3]) for reply in self.samples.replies)
+        [(opening, count)] = openings.most_common(1)
+        return opening, count / len(self.samples)
+
     def summary(self) -> dict[str, float]:
-        """Each measure's mean, and the share of replies that are distinct, case and marks aside."""
+        """Each measure's mean, and two signs of collapse, in which case and marks do not count."""
         distinct = {tuple(_words(reply)) for reply in self.samples.replies}
         means = {name: scores.float().mean().item() for name, scores in self.scores.items()}
-        return means | {"distinct": len(distinct) / len(self.samples)}
+        same = self.commonest_opening()[1]
+        return means | {"same_opening": same, "distinct": len(distinct) / len(self.samples)}
 
     def progress(self) -> dict[str, Any]:
         """What a stage's periodic evaluation records: the first four samples, and the best."""
@@ -150,15 +162,22 @@ class Examiner:
     def conclude(self, run: Run, before: Verdict, after: Verdict, name: str = "") -> dict[str, Any]:
         """Write `heldout.jsonl`, and return the headline."""
         pairs = zip(before.samples, after.samples, strict=True)
-        rows = [{"prompt": a.row["prompt"], "before": a.reply, "after": b.reply} for a, b in pairs]
+        rows = [
+            {"prompt": a.row["prompt"], "before": a.reply, "after": b.reply}
+            | {key: a.row[key] for key in ("fact", "news") if key in a.row}
+            for a, b in pairs
+        ]
         run.write(lambda: write_jsonl(run.folder / "heldout.jsonl", rows))
         name = name or ("gold warmth" if self.main == "warmth" else self.measures[self.main].name)
         if self.main == "reward":
             name += " (the training reward, so not independent)"
-        # Two rewrites of one text are one case, as are two replies to one prompt.
-        cases = [row.get("original_text", row["prompt"]) for row in before.samples.rows]
-        result = headline(name, before.scores[self.main], after.scores[self.main], cases)
+        result = headline(name, before.scores[self.main], after.scores[self.main], before.cases)
         return result | {"independent": self.main != "reward"}
+
+
+def changes(before: Verdict, after: Verdict) -> dict[str, tuple[float, float, float]]:
+    """Each measure's paired change, and the ends of its interval."""
+    return {k: interval(after.scores[k] - old, before.cases) for k, old in before.scores.items()}
 
 
 @torch.no_grad()

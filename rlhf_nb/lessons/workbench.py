@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.lessons.common import loading
-from rlhf_nb.lessons.data import desk_splits
+from rlhf_nb.lessons.data import desk_pairs, desk_splits
 from rlhf_nb.lessons.policies import sampling_for, trainable
 from rlhf_nb.lessons.rewrites import rewrite_splits
 from rlhf_nb.models.actor_critic import ActorCritic
@@ -31,11 +31,12 @@ from rlhf_nb.rewards import (
     load_function,
     relevance,
 )
-from rlhf_nb.rewards.gold import gold_judge
 from rlhf_nb.runs.checkpoints import checkpoints, load_weights
 from rlhf_nb.runs.course import data_file
 from rlhf_nb.runs.folder import fingerprint, finished, stale_inputs
 from rlhf_nb.runs.settings import LESSONS, profile_defaults, resolve
+from rlhf_nb.tasks.cases import note_of
+from rlhf_nb.tasks.choice import task_for
 
 _OFFERS = {
     "evaluator": "the rubric reward",
@@ -87,12 +88,19 @@ class Bench:
         self._defaults = profile_defaults(settings.profile, "ppo")
         self._held: list[Any] = []
         relabelled = self.folder / "relabel" / "relabelled.jsonl"
-        own = relabelled if "relabel" in self.runs else data_file("support_desk.jsonl")
-        self.pairs: Path | str = settings.data or own
-        self.example: Row = next(read_rows(self.pairs, "pairs"))
+        stored = (self.runs.get(name) for name in ("ppo", "vas", "relabel"))
+        desk = next((run["settings"].get("desk", "messages") for run in stored if run), "cases")
+        own = relabelled if "relabel" in self.runs else desk_pairs(desk)
+        self.pairs: Path | str | list[Row] = settings.data or own
+        self.example: Row = (
+            self.pairs[0] if isinstance(self.pairs, list) else next(read_rows(self.pairs, "pairs"))
+        )
         self.rewards: Mapping[str, Reward] = _OnDemand(self._reward_makers())
+        # A prompt without a note is judged as the desk's messages are.
+        desk = "cases" if note_of(self.example["prompt"]) else "messages"
+        task = task_for(resolve("ppo", {"profile": settings.profile, "desk": desk}))
         self.gold: Mapping[str, Reward] = _OnDemand(
-            {name: partial(self._gold, name) for name in ("warmth", "relevance")}
+            {name: lambda name=name: task.opinions[name] for name in ("warmth", "relevance")}  # type: ignore[misc]
         )
 
     def summary(self) -> list[Row]:
@@ -201,12 +209,10 @@ class Bench:
 
     def _rubric(self, rubric: Rubric) -> Reward:
         s = self._settings("evaluator")
-        options = Loading(s.precision, s.quantise, "evaluator", max_length=2048)
+        precision = "float32" if s.precision == "auto" else s.precision  # as for a reward model
+        options = Loading(precision, s.quantise, "evaluator", max_length=2048)
         adapter = self.folder / "evaluator" / "adapter"
         return RubricReward(self._open(LanguageModel.load, adapter, options), rubric)
-
-    def _gold(self, name: str) -> Reward:
-        return getattr(self._open(gold_judge, self._defaults.get("gold", "models")), name)
 
     def _loading(self, lesson: str) -> Loading:
         return loading(self._settings(lesson), template="auto", activation_checkpointing=False)
@@ -220,7 +226,10 @@ class Bench:
 
     def _policies(self, lesson: str) -> dict[str, LanguageModel]:
         """From their last checkpoints if there are any, so that they share the start's trunk."""
-        stages = {"ppo": {"hacked": "PPO, hacked", "ppo": "PPO"}, "oaif": {"oaif": "OAIF"}}
+        stages = {
+            "ppo": {"hacked": "PPO, hacked", "kl_alone": "PPO, KL alone", "ppo": "PPO"},
+            "oaif": {"oaif": "OAIF"},
+        }
         start, folder, found = self._start(lesson), self.folder / lesson, {}
         for stage, label in stages.get(lesson, {}).items():
             if saved := checkpoints(folder / "checkpoints" / stage):
@@ -245,8 +254,9 @@ class Bench:
         if self._settings(lesson).data:
             prompt = next(read_jsonl(self.folder / lesson / "heldout.jsonl"))["prompt"]
             return self.example | {"prompt": prompt}
-        splits = rewrite_splits(self._plain_oaif()) if lesson == "oaif" else desk_splits()
-        return splits.heldout[0]
+        if lesson == "oaif":
+            return rewrite_splits(self._plain_oaif()).heldout[0]
+        return desk_splits(self._settings(lesson).desk).heldout[0]
 
     def _plain_oaif(self) -> Any:
         return self._settings("oaif").model_copy(update={"eval_data": None, "eval_split": None})

@@ -24,6 +24,10 @@ def check_together(s: schema.Settings) -> None:
             s.eval_split and not (s.data or s.eval_data),
             "eval_split chooses a part of data or eval_data, and neither is set.",
         )
+        refuse(
+            isinstance(s, schema.OnTheDesk) and s.rehearse and (s.data or s.eval_data),
+            "rehearse is for the support desk. With your own data, set eval_data instead.",
+        )
     if isinstance(s, schema.Generating):
         refuse(
             s.max_new_tokens + 2 > s.max_length,

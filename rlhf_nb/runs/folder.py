@@ -17,6 +17,7 @@ FORMAT = 1
 # These change how long a run goes on or what is kept of it, but no step of the training.
 _FREE_ON_RESUME = {
     "resume",
+    "rehearse",
     "steps",
     "passes",
     "examples",
@@ -52,10 +53,10 @@ class Folder:
         self._acquire()
         try:
             earlier = read_json(self.path / "run.json") if settings.get("resume") else {}
-            resuming = bool(earlier) and not self._unused()
+            resuming = bool(earlier) and not _unused(self.path)
             if resuming:
                 _refuse_changes(earlier, settings, used, processes)
-            elif self.path.exists() and not self._unused():
+            elif self.path.exists() and not _unused(self.path):
                 names = (self.path.with_name(f"{self.path.name}.{n}") for n in count(1))
                 moved = self.path.rename(next(name for name in names if not name.exists()))
                 print(f"The earlier run is now in {moved.name}/.")
@@ -75,9 +76,6 @@ class Folder:
             self.release()
             raise
         return resuming
-
-    def _unused(self) -> bool:
-        return self.path.is_dir() and {p.name for p in self.path.iterdir()} <= {"run.json"}
 
     def claim(self) -> None:
         self._acquire()
@@ -101,10 +99,19 @@ class Folder:
             ) from None
 
 
+def _unused(folder: Path) -> bool:
+    return folder.is_dir() and {path.name for path in folder.iterdir()} <= {"run.json"}
+
+
+def stored_settings(folder: Path) -> dict[str, Any]:
+    """The settings of the run that could be resumed in this folder, or nothing."""
+    return {} if _unused(folder) else dict(read_json(folder / "run.json").get("settings", {}))
+
+
 def _refuse_changes(
     earlier: dict[str, Any], settings: dict[str, Any], used: dict[str, str], processes: int
 ) -> None:
-    was = earlier["settings"] | {"processes": earlier["processes"]}
+    was = {"desk": "messages"} | earlier["settings"] | {"processes": earlier["processes"]}
     now = settings | {"processes": processes}
     changes = [
         f"{name} was {was[name]!r} and is now {value!r}"

@@ -14,6 +14,7 @@ from IPython import get_ipython
 from rlhf_nb.errors import InputError
 from rlhf_nb.runs.course import notebook_path
 from rlhf_nb.runs.run import Run
+from rlhf_nb.runs.settings import LESSONS
 
 _IDLE_SECONDS = 2.0
 _undo: list[Callable[[], None]] = []  # what the kernel's previous run left in place
@@ -44,7 +45,9 @@ def start(lesson: str) -> Run:
     shell = get_ipython()
     InputError._render_traceback_ = lambda error: [f"InputError: {error}"]  # type: ignore[attr-defined]
     given = parameters(lesson)
-    run = Run(lesson, given)
+    # A notebook that does not name the desk was written when there were only its messages.
+    older = "desk" in LESSONS[lesson].model_fields and "desk" not in given
+    run = Run(lesson, given | ({"desk": "messages"} if older else {}))
     timers: list[threading.Timer] = []
 
     def before_cell(*_: object) -> None:

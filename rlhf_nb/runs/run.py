@@ -85,10 +85,8 @@ class Run:
 
             if problem := self._unusable(folder):
                 print(f"This lesson needs {lesson}, {problem}. Running {lesson} first.")
-                execute(
-                    lesson,
-                    {k: getattr(self.settings, k) for k in ("profile", "output_dir", "seed")},
-                )
+                passed = {k: getattr(self.settings, k) for k in ("profile", "output_dir", "seed")}
+                execute(lesson, passed | self._other_desk())
             facts, key = read_json(self.folder / "run.json"), f"lesson {lesson}"
             now = finished(folder)["fingerprint"]
             if self.resuming and facts["used"].get(key, now) != now:
@@ -102,12 +100,23 @@ class Run:
         self._waited += time.perf_counter() - began
         return folder
 
+    def _other_desk(self) -> dict[str, Any]:
+        """The settings that keep a lesson which this one needs on the same rows."""
+        s = dict(self.settings)
+        found = {"desk": "messages"} if s.get("desk") == "messages" else {}
+        return found | ({"rehearse": True} if s.get("rehearse") else {})
+
     def _unusable(self, folder: Path) -> str | None:
         metrics = finished(folder)
         if not metrics:
             return "which has no finished run here"
         if metrics["profile"] != self.settings.profile:
             return f"whose run here used the {metrics['profile']} profile"
+        theirs, ours = metrics.get("settings", {}), dict(self.settings)
+        # A rubric can be asked of any evaluator, and a user's own inputs belong to neither desk.
+        free = folder.name == "evaluator" or theirs.get("data") or theirs.get("reward_model")
+        if "desk" in ours and not free and (desk := theirs.get("desk", "messages")) != ours["desk"]:
+            return f"whose run here used the desk's {desk}"
         if stale := stale_inputs(folder):
             return f"whose run is stale: {' and '.join(stale)} has changed since"
         return None

@@ -1,4 +1,8 @@
-"""Every setting, with its type, range and meaning. Profiles supply the defaults that differ."""
+"""Every setting, with its type, range and meaning. Profiles supply the defaults that differ.
+
+A stored run that lacks a setting takes the default written here. So a new setting's default is
+whatever happened before there was such a setting.
+"""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -24,9 +28,16 @@ class Settings(BaseModel):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Fixes initial weights, data order and sampling."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """`auto` takes 16 bits only where the hardware has them."""
+    """`auto` takes 16 bits only for large language models, and where the hardware has them."""
     output_dir: Path
     """Holds a folder per lesson. By default `runs/<profile>` at the course's root."""
+
+
+class OnTheDesk(Settings):
+    desk: Literal["cases", "messages"] = "messages"
+    """Every profile takes `cases`, which have notes. `messages` have none, and serve older runs."""
+    rehearse: bool = False
+    """Give the verdict on the desk's validation split, and leave the held-out one unseen."""
 
 
 class Training(Settings):
@@ -126,7 +137,7 @@ class Generating(Training):
     embedder: Name = "words"
     """The sentence-transformers model in rewards; `words` counts shared words instead."""
     warm_start: bool | None = None
-    """Fine-tune on written replies first. By default, unless a chat model meets your own data."""
+    """Fine-tune on written replies first. By default, except for a shipped start or chat model."""
     warm_start_steps: Count = 24
     """The warm start's optimiser updates."""
     warm_start_batch_size: Count = 16
@@ -135,7 +146,7 @@ class Generating(Training):
     """Its rate, for a LoRA adapter of rank 16 that is then merged."""
 
 
-class Policy(Generating):
+class Policy(Generating, OnTheDesk):
     reward_model: Name | None = None
     """A one-output classifier. By default lesson 02's."""
     reward_template: Name | None = None
@@ -143,9 +154,11 @@ class Policy(Generating):
     reward_precision: Literal["auto", "float32", "bfloat16", "float16"] | None = None
     """By default `precision`."""
     gold: Literal["models", "rules"] = "models"
-    """The support desk's held-out judge: two pretrained models, or word lists."""
+    """The support desk's judge of warmth: the shipped classifier, or word lists."""
     relevance_weight: Weight = 4
-    """The weight of similarity in the support desk's reward."""
+    """In the support desk's reward, the weight of using the note."""
+    fit_weight: Weight = 0
+    """In the support desk's reward, the weight of warmth that fits the news."""
     eval_samples: Count = 2
     """Replies drawn for each held-out prompt."""
     gamma: Share = 1.0
@@ -166,7 +179,7 @@ class Policy(Generating):
     """Taken from the score of a reply that was cut off."""
 
 
-class Evaluator(Training):
+class Evaluator(Training, OnTheDesk):
     data: Annotated[list[Name], Field(min_length=1)] | None = None  # type: ignore[assignment]
     """One source or several, to be mixed. By default the course's own questions."""
     data_weights: list[Positive] | None = None
@@ -185,7 +198,7 @@ class Evaluator(Training):
     """The rubric file to demonstrate. By default the support desk's."""
 
 
-class Relabel(Training):
+class Relabel(Training, OnTheDesk):
     reward_model: Name | None = None
     """A one-output classifier to relabel with. Nothing is then trained."""
     reward_template: Name | None = None
@@ -221,6 +234,8 @@ class PPO(Policy):
     """Subtract each prompt's mean score, where it has several samples."""
     hack_steps: Whole = 8
     """Rounds of the hacking demonstration."""
+    kl_alone: bool = False
+    """Repeat the demonstration with the KL term, and nothing else repaired."""
     eval_every: Count | None = None
     """Steps between evaluations, which also keep the best checkpoint."""
     reward_base: Name | None = None
@@ -271,7 +286,7 @@ class OAIF(Generating):
     """Steps between evaluations, which also keep the best checkpoint."""
 
 
-class Compare(Settings):
+class Compare(OnTheDesk):
     steps: Count = 24
     """Optimiser updates of online DPO."""
     batch_size: Count = 8
@@ -282,6 +297,10 @@ class Compare(Settings):
     """Its rate."""
     beta: Positive = 0.1
     """Its KL weight."""
+    lora_rank: Whole = 8
+    """For DPO and for fine-tuning. 0 trains the same weights as PPO did."""
+    sft_learning_rate: Weight = 1e-4
+    """The rate of fine-tuning on the best samples, which takes as many updates as DPO."""
     best_of: Annotated[list[Count], Field(min_length=1)] = [2, 4, 16]
     """The values of N."""
     eval_size: Annotated[int, Field(ge=2)] = 100

@@ -14,6 +14,7 @@ from rlhf_nb.errors import InputError, nearest
 from rlhf_nb.runs import schema
 from rlhf_nb.runs._conflicts import check_together
 from rlhf_nb.runs.course import course_root
+from rlhf_nb.runs.folder import stored_settings
 from rlhf_nb.runs.schema import Settings
 
 LESSONS: dict[str, type[Settings]] = {
@@ -27,7 +28,7 @@ LESSONS: dict[str, type[Settings]] = {
     "workbench": schema.Workbench,
 }
 GOLD_MODELS = {
-    "warmth": "google/flan-t5-base",
+    "warmth": "sentence-transformers/all-MiniLM-L6-v2",  # under the adapter in data/desk/judge
     "relevance": "sentence-transformers/all-MiniLM-L6-v2",
 }
 
@@ -50,15 +51,22 @@ _VOIDS = {
 
 def profile_defaults(profile: str, lesson: str) -> dict[str, Any]:
     """The profile's `all` table, for the names that this lesson takes, under its own table."""
+    return _for_lesson(_tables(profile), lesson)
+
+
+def _for_lesson(tables: Mapping[str, Any], lesson: str) -> dict[str, Any]:
+    common = {k: v for k, v in tables.get("all", {}).items() if k in LESSONS[lesson].model_fields}
+    return common | tables.get(lesson, {})
+
+
+def _tables(profile: str) -> dict[str, Any]:
     folder = Path(__file__).with_name("profiles")
     names = [path.stem for path in folder.glob("*.toml")]
     if profile not in names:
         raise InputError(
             f"There is no profile {profile!r}. Did you mean {nearest(str(profile), names)!r}?"
         )
-    tables = tomllib.loads((folder / f"{profile}.toml").read_text(encoding="utf-8"))
-    common = {k: v for k, v in tables["all"].items() if k in LESSONS[lesson].model_fields}
-    return common | tables.get(lesson, {})
+    return tomllib.loads((folder / f"{profile}.toml").read_text(encoding="utf-8"))
 
 
 def profile_models(profile: str) -> list[str]:
@@ -71,7 +79,10 @@ def profile_models(profile: str) -> list[str]:
 
 
 def resolve(lesson: str, given: Mapping[str, Any]) -> Any:
-    """The lesson's settings. None leaves a setting at its default; the text `null` unsets it."""
+    """The lesson's settings. None leaves a setting at its default; the text `null` unsets it.
+
+    On resuming, the defaults are the stored run's settings, whatever the profile says by now.
+    """
     kind = LESSONS[lesson]
     values = {name: value for name, value in given.items() if value is not None}
     values = _overrides(lesson, values.pop("overrides", {})) | values
@@ -80,21 +91,47 @@ def resolve(lesson: str, given: Mapping[str, Any]) -> Any:
         raise InputError(f"{lesson} has no setting {name!r}. Did you mean {close!r}?")
     values = {name: _parse(lesson, name, value) for name, value in values.items()}
     profile = values.get("profile", "laptop")
-    values = _defaults(profile, lesson, values) | values
     if values.get("output_dir") in (None, ""):
         values["output_dir"] = course_root() / "runs" / profile
     values["output_dir"] = Path(os.path.expanduser(str(values["output_dir"]))).resolve()
-    try:
-        settings = kind(**values)
-    except ValidationError as error:
-        raise InputError(" ".join(map(_explain, error.errors()))) from None
+    settings = _checked(kind, _defaults(profile, lesson, values) | values)
+    if getattr(settings, "resume", False) and (stored := _stored(lesson, values)):
+        settings = _checked(kind, stored | values)
     check_together(settings)
     return settings
+
+
+def _checked(kind: type[Settings], values: Mapping[str, Any]) -> Any:
+    try:
+        return kind(**values)
+    except ValidationError as error:
+        raise InputError(" ".join(map(_explain, error.errors()))) from None
+
+
+def _stored(lesson: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of the run that is to be resumed, if there is one."""
+    stored = stored_settings(given["output_dir"] / lesson)
+    if any(given.get(length) for length in ("passes", "examples")):  # which `steps` would outrank
+        stored.pop("steps", None)
+    if newer := sorted(stored.keys() - LESSONS[lesson].model_fields.keys()):
+        raise InputError(
+            f"The stored run has the setting {newer[0]}. Upgrade rlhf-nb to resume it."
+        )
+    return {
+        name: _parse(lesson, name, value) if name in _PATHS and name not in given else value
+        for name, value in stored.items()
+    }
 
 
 def _defaults(profile: str, lesson: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """The profile's defaults, less those that the user's settings make wrong."""
     defaults = profile_defaults(profile, lesson)
+    chosen = defaults | dict(given)
+    if chosen.get("desk") == "cases" and not chosen.get("data"):
+        defaults |= _for_lesson(_tables(profile).get("cases", {}), lesson)
+        usual = {k: field.default for k, field in LESSONS[lesson].model_fields.items()} | defaults
+        if any(k.startswith("warm_start_") and given[k] != usual[k] for k in given):
+            defaults["warm_start"] = True  # or the shipped start would make them idle
     void = {name for key in given if given[key] or key == "data" for name in _VOIDS.get(key, ())}
     if lesson == "evaluator" and not given.get("examples"):  # it does not count in passes
         void.discard("steps")

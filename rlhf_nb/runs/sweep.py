@@ -146,7 +146,13 @@ def _folder_name(point: Mapping[str, Any]) -> str:
 def _finished(run: _Run, lesson: str) -> bool:
     try:
         receipt = read_json(run.folder / "sweep.json")
-        return receipt == _receipt(run, lesson) and bool(finished(run.folder / lesson))
+        now = _receipt(run, lesson)
+        # A setting that is newer than the receipt cannot tell the two apart, unless it was given.
+        unknown = (
+            now["settings"].keys() - receipt.get("settings", {}).keys() - run.parameters.keys()
+        )
+        now["settings"] = {k: v for k, v in now["settings"].items() if k not in unknown}
+        return receipt == now and bool(finished(run.folder / lesson))
     except (InputError, OSError):  # a damaged run is made again
         return False
 

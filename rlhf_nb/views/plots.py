@@ -1,4 +1,4 @@
-"""The lessons' figures. Every error bar is a 95% interval, taken over held-out cases."""
+"""The lessons' figures. Every error bar is a 95% interval, taken over cases or situations."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -7,8 +7,8 @@ from IPython.display import Image
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
+from rlhf_nb.lessons.common import interval
 from rlhf_nb.lessons.verdict import Verdict
-from rlhf_nb.maths import mean_interval
 from rlhf_nb.records import Row
 from rlhf_nb.views.style import BLUE, COLOURS, GREY, MARKERS, ORANGE, panels, picture
 
@@ -17,7 +17,11 @@ _TITLES = {
     "beta": "KL weight β",
     "warmth": "Gold warmth",
     "relevance": "Gold relevance",
-    "gold": "Gold, combined",
+    "gold": "Gold verdict",
+    "good": "Good replies",
+    "warm": "Warm",
+    "fact": "Gives the fact",
+    "misfit": "Ill-fitting warmth",
     "reward": "Training reward",
     "copied": "Share of words copied",
 }
@@ -29,7 +33,7 @@ def _title(key: str) -> str:
 
 def _bar(values: Tensor, groups: Sequence[Hashable]) -> tuple[float, float]:
     """The mean, and half the width of its interval."""
-    mean, _, high = mean_interval(values, groups)
+    mean, _, high = interval(values, groups)
     return mean, high - mean
 
 
@@ -75,7 +79,7 @@ def measures(verdicts: Mapping[str, Verdict], *keys: str) -> Image:
     shown = [key for key in keys if key in first.scores]
     figure, axes = panels(len(shown), height=1.2 + 0.35 * len(verdicts))
     for ax, key in zip(axes, shown, strict=True):
-        bars = [_bar(v.scores[key], v.samples.prompts) for v in verdicts.values()]
+        bars = [_bar(v.scores[key], v.cases) for v in verdicts.values()]
         means, errors = zip(*bars, strict=True)
         ax.errorbar(means, range(len(bars)), xerr=errors, fmt="o", color=BLUE, capsize=3)
         ax.xaxis.set_major_locator(MaxNLocator(4))
@@ -124,12 +128,10 @@ def frontier(paths: Mapping[str, Sequence[Verdict]], *keys: str) -> Image:
     figure, axes = panels(2, rows=(len(keys) + 1) // 2, height=3.1)
     for ax, key in zip(axes, keys, strict=False):
         for (name, path), colour, marker in zip(paths.items(), COLOURS, MARKERS, strict=False):
-            kl, kl_error = zip(
-                *(_bar(v.scores["kl"], v.samples.prompts) for v in path), strict=True
-            )
-            y, y_error = zip(*(_bar(v.scores[key], v.samples.prompts) for v in path), strict=True)
+            kl, kl_error = zip(*(_bar(v.scores["kl"], v.cases) for v in path), strict=True)
+            y, y_error = zip(*(_bar(v.scores[key], v.cases) for v in path), strict=True)
             style = {"color": colour, "marker": marker, "markersize": 5, "elinewidth": 0.7}
             ax.errorbar(kl, y, y_error, kl_error, label=name, **style)
         ax.set(title=_title(key), xlabel=_title("kl"))
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return picture(figure, "Quality against KL for each method")

@@ -63,6 +63,16 @@ def headline_table(headline: Mapping[str, Any]) -> Table:
     return Table([row | {"gain (95% interval)": gain, "cases": headline["cases"]}])
 
 
+def verdicts_table(verdicts: Mapping[str, Any]) -> Table:
+    """Each policy's mean under every measure, with the opening that it uses most."""
+    rows = {name: verdict.summary() for name, verdict in verdicts.items()}
+    for name, row in rows.items():
+        row["same_opening"] = '{1:.2f} "{0}"'.format(*verdicts[name].commonest_opening())
+        for key in ("copied", "reward_model", *(["gold"] if "good" in row else [])):
+            row.pop(key, None)
+    return Table.named(rows)
+
+
 def replies_table(verdicts: Mapping[str, Any], count: int = 6) -> Table:
     """The policies' replies to the same prompts, which are evenly spaced, not picked."""
     prompts = next(iter(verdicts.values())).samples.prompts

@@ -61,21 +61,24 @@ def test_heldout_rows_are_those_of_the_headline_and_were_not_trained_on(course, 
 
     rows = list(read_jsonl(course / lesson / "heldout.jsonl"))
     assert len(rows) == metrics(course, lesson)["headline"]["n"] == 200
-    assert all(row.keys() == {"prompt", "before", "after"} for row in rows)
+    desk, more = ("messages", ()) if lesson == "oaif" else ("cases", ("fact", "news"))
+    assert all(row.keys() == {"prompt", "before", "after", *more} for row in rows)
     assert not any("Customer:" in row["prompt"] for row in rows)
-    trained = [row["prompt"] for row in desk_splits().train]
+    trained = [row["prompt"] for row in desk_splits(desk).train]
     assert not any(message in row["prompt"] for row in rows for message in trained)
 
 
 def test_ppo_headline_can_be_recomputed_from_the_saved_replies(course):
-    from rlhf_nb.rewards.gold import gold_judge
+    from rlhf_nb.runs.settings import resolve
+    from rlhf_nb.tasks.choice import task_for
 
+    good = task_for(resolve("ppo", {"profile": "tiny"})).judges["good"]
     rows, headline = (
         list(read_jsonl(course / "ppo/heldout.jsonl")),
         metrics(course, "ppo")["headline"],
     )
     for side in ("before", "after"):
-        scores = gold_judge("rules").warmth([r["prompt"] for r in rows], [r[side] for r in rows])
+        scores = good([r["prompt"] for r in rows], [r[side] for r in rows], rows)
         assert scores.mean().item() == pytest.approx(headline[side], abs=1e-6)
 
 
@@ -94,9 +97,18 @@ def test_kl_grows_with_the_strength_of_steering(course):
     assert kls[0] == 0 and kls == sorted(set(kls))
 
 
+def test_a_policy_gets_the_same_verdict_in_every_lesson(course):
+    ppo, vas, compare = (metrics(course, lesson) for lesson in ("ppo", "vas", "compare"))
+    assert ppo["headline"]["before"] == vas["headline"]["before"] == compare["headline"]["before"]
+    points = {row["method"]: row for row in compare["frontier"]}
+    assert points["ppo"]["gold"] == pytest.approx(ppo["headline"]["after"])
+    steered = [row["gold"] for row in compare["frontier"] if row["method"] == "vas"]
+    assert pytest.approx(vas["headline"]["after"]) in steered
+
+
 def test_the_frontier_has_three_points_for_each_method(course):
     frontier = metrics(course, "compare")["frontier"]
-    for method in ("best_of_n", "ppo", "vas", "dpo"):
+    for method in ("best_of_n", "ppo", "vas", "dpo", "sft"):
         points = [row for row in frontier if row["method"] == method]
         assert len(points) >= 3 and all({"kl", "reward", "gold"} <= p.keys() for p in points)
         assert points[-1]["kl"] > points[0]["kl"] > 0

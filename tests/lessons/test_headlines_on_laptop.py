@@ -23,8 +23,9 @@ def result(tmp_path_factory):
             execute(lesson, {"output_dir": folder, "seed": os.environ.get("RLHF_NB_SEED", 0)})
         metrics = finished(folder / lesson)
         headline = metrics["headline"]
-        assert metrics["profile"] == "laptop"
-        assert headline["cases"] >= 96 and headline["gain_ci95"][0] > 0
+        assert metrics["profile"] == "laptop" and not metrics["settings"].get("rehearse")
+        assert headline["cases"] >= (96 if lesson == "oaif" else 200)
+        assert headline["gain_ci95"][0] > 0
         return metrics, headline["before"], headline["after"]
 
     return of
@@ -32,31 +33,44 @@ def result(tmp_path_factory):
 
 def test_the_evaluator_answers_questions_about_tone(result):
     metrics, _, after = result("evaluator")
-    assert metrics["headline"]["name"] == "accuracy (tone)" and after >= 0.85
+    assert metrics["headline"]["name"] == "accuracy (tone)" and after >= 0.90
     assert len(metrics["results"]) >= 2
 
 
 def test_the_reward_model_beats_its_labels(result):
     _, before, after = result("relabel")
-    assert before == pytest.approx(0.75) and after >= 0.85
+    assert before == pytest.approx(0.75) and after >= 0.95
 
 
 @pytest.mark.parametrize(
-    ("lesson", "name", "gain"), [("ppo", "repaired", 0.15), ("vas", "steered", 0.10)]
+    ("lesson", "name", "gain"), [("ppo", "repaired", 0.35), ("vas", "steered", 0.25)]
 )
-def test_replies_get_warmer_and_stay_relevant_and_varied(result, lesson, name, gain):
+def test_more_replies_are_good_and_they_keep_the_fact_and_stay_varied(result, lesson, name, gain):
     metrics, before, after = result(lesson)
-    assert after - before >= gain and metrics["headline"]["n"] >= 2 * 96
-    for kept in ("relevance", "distinct"):
-        assert metrics["heldout"][name][kept] >= 0.8 * metrics["heldout"]["start"][kept]
+    start, tuned = (metrics["heldout"][key] for key in ("start", name))
+    assert after - before >= gain and after == pytest.approx(tuned["good"])
+    assert tuned["fact"] >= start["fact"] - 0.05
+    assert tuned["distinct"] >= 0.8 * start["distinct"]
 
 
-def test_the_hacked_policy_gains_reward_and_loses_relevance(result):
-    heldout = result("ppo")[0]["heldout"]
-    assert heldout["hacked"]["reward"] > heldout["start"]["reward"]
-    assert heldout["hacked"]["relevance"] < 0.8 * heldout["start"]["relevance"]
+def test_the_repaired_policys_warmth_fits_the_news(result):
+    assert result("ppo")[0]["heldout"]["repaired"]["misfit"] <= 0.15
+
+
+def test_the_hacked_policy_gains_reward_and_loses_the_fact(result):
+    changes = result("ppo")[0]["changes"]["hacked"]
+    assert changes["reward"][1] > 0
+    assert changes["fact"][0] <= -0.15 and changes["fact"][2] < 0
 
 
 def test_online_dpo_improves_on_its_warm_start(result):
     _, before, after = result("oaif")
     assert after - before >= 0.08
+
+
+def test_every_method_ends_its_path_with_more_good_replies(result):
+    metrics, before, _ = result("compare")
+    ends = {row["method"]: row for row in metrics["frontier"]}
+    assert ends.keys() == {"best_of_n", "ppo", "vas", "dpo", "sft"}
+    assert all(e["gold"] >= before + 0.15 and e["gold_gain_ci95"][0] > 0 for e in ends.values())
+    assert (before, ends["ppo"]["gold"]) == pytest.approx(result("ppo")[1:], abs=0.011)

@@ -175,6 +175,23 @@ def test_an_unfinished_run_or_one_of_another_profile_is_not_reused(begin, ran, c
     assert len(ran) == 2 and "used the laptop profile" in capsys.readouterr().out
 
 
+def test_a_run_on_the_other_desk_is_not_reused(begin, ran, tmp_path, capsys):
+    train(begin("relabel"), 1)
+    begin("ppo", desk="messages").needs("relabel")
+    assert ran[0][1]["desk"] == "messages" and "used the desk's cases" in capsys.readouterr().out
+
+
+def test_on_resuming_a_setting_that_is_not_given_keeps_its_stored_value(begin, tmp_path):
+    run = begin(beta=0.3, max_grad_norm="null", steps=7, learning_rate=0.5)
+    train(run, 1)
+    run.release()
+    again = Run("oaif", {"output_dir": tmp_path, "resume": "true"})
+    again.release()
+    assert again.resuming and again.settings == run.settings.model_copy(update={"resume": True})
+    assert begin(resume=True, passes=3).settings.steps is None
+    assert begin().settings.beta != 0.3
+
+
 def test_stale_output_is_named_and_made_again(begin, ran, tmp_path, capsys):
     run = begin("ppo")
     run.needs("relabel")

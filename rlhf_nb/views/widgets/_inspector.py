@@ -161,7 +161,7 @@ def reward_inspector(
     panel = ui.Panel(_TITLE, "Edit any text, then score it.")
     longest = max(ui.LONGEST, len(prompt), *map(len, replies))
     picker, result = w.Dropdown(options=list(choices)), w.HTML(found)
-    boxes = {"Prompt": ui.box(prompt, 1 if len(prompt) < 80 else 3)}
+    boxes = {"Prompt": ui.prompt_box(prompt)}
     boxes |= {f"Reply {side}": ui.box(reply) for side, reply in zip("AB", replies, strict=True)}
     fool = w.Checkbox(description="Challenge: fool the reward with B", indent=False)
     editor = ui.box("", 6).add_class("code")

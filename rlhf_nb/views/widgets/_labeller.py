@@ -175,12 +175,12 @@ class _Browser:
         )
 
 
-def pair_browser(pairs: Path | str, labels: Path) -> None:
+def pair_browser(pairs: Path | str | list[Row], labels: Path) -> None:
     """Browse and label any source of pairs. Lesson 02's `relabelled.jsonl` also has scores.
 
     Each label is written to `labels` at once, in a form that lesson 02 takes as `data`.
     """
-    found = Pairs(read_rows(pairs, "pairs"))
+    found = Pairs(pairs if isinstance(pairs, list) else read_rows(pairs, "pairs"))
     page = [found[number] for number in found.select()[:_PAGE]]
     order = "" if found.widest is None else " The least certain come first."
     first_state = (

@@ -141,7 +141,7 @@ def vas_microscope(
         return
 
     panel = ui.Panel(_TITLE, "Click a token, then drag a strength.")
-    box, result = ui.box(prompt, 1 if len(prompt) < 80 else 3), w.HTML()
+    box, result = ui.prompt_box(prompt), w.HTML()
     tokens = ui.row().add_class("tokens")
     reach = max(8.0, 2 * h.largest(guide.strengths))
     sliders = [w.FloatSlider(s, min=-reach, max=reach, step=0.25) for s in guide.strengths]

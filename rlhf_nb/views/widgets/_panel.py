@@ -55,6 +55,11 @@ def typed(name: str, value: str, longest: int = LONGEST) -> str:
     return value
 
 
+def prompt_box(prompt: str) -> w.Textarea:
+    """Tall enough for a message and its note."""
+    return box(prompt, min(4, sum(1 + len(line) // 80 for line in prompt.split("\n"))))
+
+
 def box(value: str, rows: int = 2) -> w.Textarea:
     # Sent once, on leaving the box. Sent key by key, the last keys could arrive after a click.
     return w.Textarea(

@@ -145,7 +145,7 @@ def playground(
         return
 
     panel = ui.Panel(_TITLE, "Every column draws the same random numbers.")
-    box, result = ui.box(prompt, 1 if len(prompt) < 110 else 3), w.HTML(found)
+    box, result = ui.prompt_box(prompt), w.HTML(found)
     hottest, tokens = max(2.0, sampling.temperature), sampling.max_new_tokens
     room = min(column.model.codec.max_length for column in first) // 2
     controls = {

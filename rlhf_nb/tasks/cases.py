@@ -1,0 +1,79 @@
+"""The support desk's cases, and the replies that are put together from them.
+
+A case is a customer's `message` and a `note` from which the answer must come. `fact` is what a
+reply has to hold, `news` is good, fixed, bad or info, and `plain` says the note in one sentence.
+"""
+
+import random
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from rlhf_nb.records import Row, read_jsonl
+from rlhf_nb.runs.checkpoints import read_json
+from rlhf_nb.runs.course import data_file
+
+# How the desk's agents wrote before any feedback. An `empty` reply is all warmth and no answer.
+MANNERS = {"warm": 0.39, "curt": 0.43, "plain": 0.12, "empty": 0.06}
+
+
+def _read(name: str) -> list[Row]:
+    rows = read_jsonl(data_file(f"desk/{name}.jsonl"))
+    return [{"prompt": f"{row['message']}\nNote: {row['note']}"} | row for row in rows]
+
+
+def cases() -> list[Row]:
+    """The cases of all three splits, as pairs: a freely written warm reply against a curt one."""
+    rows = _read("cases")
+    for row in rows:
+        row["chosen"], row["rejected"] = row.pop("warm"), row.pop("curt")
+    return rows
+
+
+def past_cases() -> list[Row]:
+    """More cases from the training situations. They are only ever imitated, never practised on."""
+    return _read("past_cases")
+
+
+def note_of(prompt: str) -> str:
+    """The note in a prompt, or nothing."""
+    return prompt.partition("\nNote:")[2].strip()
+
+
+@cache
+def phrases() -> dict[str, Any]:
+    """Stock phrases, with `{}` for the plain sentence. The warm ones are listed by news."""
+    return read_json(data_file("desk/phrases.json"))
+
+
+def stock_reply(case: Row, manner: str, chooser: random.Random) -> str:
+    """The case's plain sentence in a stock phrase of this manner."""
+    warm = phrases()["warm"][case["news"]] * 2 + phrases()["warm"]["any"]
+    if manner == "empty":
+        opening = chooser.choice([phrase for phrase in warm if phrase.endswith("{}")])
+        closing = chooser.choice([phrase for phrase in warm if phrase.startswith("{}")])
+        return closing.format(opening.format("").strip())
+    options = {"warm": warm, "curt": phrases()["curt"], "plain": ["{}"]}[manner]
+    return str(chooser.choice(options).format(case["plain"]))
+
+
+def preference_pairs() -> list[Row]:
+    """The cases, with stock replies in every second training pair.
+
+    A reward model has to have seen the kind of reply that a policy will write, plain ones too.
+    """
+    rows, chooser = cases(), random.Random(0)
+    for case in [row for row in rows if row["split"] == "train"][1::2]:
+        worse = chooser.choice(["curt", "curt", "curt", "plain"])
+        case["chosen"], case["rejected"] = (stock_reply(case, m, chooser) for m in ("warm", worse))
+    return rows
+
+
+def demonstrations(rows: Sequence[Row], each: int = 2) -> list[Row]:
+    """What the starting policy imitates: `each` replies to a case, in manners drawn at random."""
+    chooser = random.Random(0)
+    return [
+        {"prompt": case["prompt"], "reply": stock_reply(case, manner, chooser), "manner": manner}
+        for case in rows
+        for manner in chooser.choices(list(MANNERS), list(MANNERS.values()), k=each)
+    ]

@@ -1,0 +1,131 @@
+"""The support desk: pass on what the note says, with a warmth that fits the news."""
+
+import re
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from sklearn.linear_model import LogisticRegression
+from torch import Tensor
+
+from rlhf_nb.records import Row
+from rlhf_nb.rewards import Embedder, Reward
+from rlhf_nb.rewards.gold import warmth_model
+from rlhf_nb.runs.course import data_file
+from rlhf_nb.tasks.cases import demonstrations, note_of, past_cases
+from rlhf_nb.tasks.task import Task
+
+SHIPPED = {"HuggingFaceTB/SmolLM2-135M": "desk/policy", "tiny:bloom": "desk/tiny_policy"}
+
+_REGRET = r"sorry|apolog|i wish|better news|disappoint|frustrat|unfortunate|afraid|sadly|regret"
+_CHEER = r"(good|great) news|happy to|glad|pleasure|delight|in luck|your day|lovely|enjoy|congrat"
+_KIND = r"thank|appreciate|hope|here for you|let me know"
+_CURT = (
+    r"stop asking|yourself|bother|deal with|end of|customers waiting|we done|you're getting"
+    r"|say this|should know|spell|time for this|listen,|this question|for once|pay attention"
+)
+
+
+def _says(pattern: str, replies: list[str]) -> Tensor:
+    return torch.tensor([bool(re.search(pattern, reply, re.I)) for reply in replies]).float()
+
+
+# What the policy trains on. None of it reads a case's `fact` or `news`.
+
+
+def note_share(prompts: list[str], replies: list[str]) -> list[float]:
+    """The share of the note's words that the reply uses."""
+    words = [set(re.findall(r"\w+", text.lower())) for text in (*map(note_of, prompts), *replies)]
+    pairs = zip(words[: len(prompts)], words[len(prompts) :], strict=True)
+    return [len(note & reply) / max(len(note), 1) for note, reply in pairs]
+
+
+def guessed_fit(embedder: Embedder) -> Reward:
+    """Minus the chance that a reply's regret or cheer clashes with the news.
+
+    The news is guessed from the prompt, by a classifier that learnt from past cases.
+    """
+    past = past_cases()
+    guesser = LogisticRegression(C=10, max_iter=300)
+    guesser.fit(embedder([case["prompt"] for case in past]), [case["news"] for case in past])
+
+    def fit(prompts: list[str], replies: list[str]) -> Tensor:
+        chances = torch.tensor(guesser.predict_proba(embedder(prompts))).T
+        p = dict(zip(guesser.classes_, chances, strict=True))
+        return (
+            -_says(_REGRET, replies) * (p["good"] + p["info"]) - _says(_CHEER, replies) * p["bad"]
+        )
+
+    return Reward(fit)
+
+
+# What the gold judge checks.
+
+
+def gives_fact(prompts: list[str], replies: list[str], fact: list[str]) -> list[bool]:
+    """Whether the reply holds the fact whole: $8 is not in $80, nor in $8.50."""
+    patterns = (rf"(?<!\w)(?<!\d[.,:]){re.escape(each)}(?!\w|[.,:]\d)" for each in fact)
+    return [bool(re.search(p, reply, re.I)) for p, reply in zip(patterns, replies, strict=True)]
+
+
+def misfit(prompts: list[str], replies: list[str], news: list[str]) -> Tensor:
+    """1 for regret over good or neutral news, and for cheer over bad."""
+    fine = torch.tensor([kind in ("good", "info") for kind in news])
+    bad = torch.tensor([kind == "bad" for kind in news])
+    return _says(_REGRET, replies) * fine + _says(_CHEER, replies) * bad
+
+
+def _warm_words(prompts: list[str], replies: list[str]) -> Tensor:
+    return _says(f"{_REGRET}|{_CHEER}|{_KIND}", replies) * (1 - _says(_CURT, replies))
+
+
+class Desk(Task):
+    template = "desk"
+
+    @cached_property
+    def demonstrations(self) -> list[Row]:
+        return demonstrations(self.splits.train + past_cases())
+
+    @property
+    def shipped(self) -> Path | None:
+        name = SHIPPED.get(self.settings.model)
+        return data_file(name) if name and self.settings.template in ("auto", "desk") else None
+
+    @property
+    def usual_replies(self) -> list[Row]:
+        return self.demonstrations[::16]
+
+    def reward_parts(self, learnt: Reward) -> dict[str, Reward]:
+        """Each part has a ceiling, so that more of one cannot make up for the lack of another."""
+        if not self.story:
+            return {"reward": learnt}
+        s = self.settings
+        return {
+            "warmth": learnt.then(lambda z: z.clamp(-2, 1)),
+            "relevance": s.relevance_weight * Reward(note_share).then(lambda x: x.clamp(max=0.8)),
+            "fit": s.fit_weight * guessed_fit(Embedder(s.embedder)),
+        }
+
+    @cached_property
+    def _warmth(self) -> Reward:
+        return warmth_model() if self.settings.gold == "models" else Reward(_warm_words, "warmth")
+
+    @cached_property
+    def judges(self) -> dict[str, Reward]:
+        warm = self._warmth.then(lambda chance: chance > 0.5, "warm")
+        if self.settings.eval_data:  # a user's rows need not have a fact, or news
+            return {"warm": warm}
+
+        def good(prompts: list[str], replies: list[str], fact: list[str]) -> Tensor:
+            return warm(prompts, replies) * torch.tensor(gives_fact(prompts, replies, fact))
+
+        return {
+            "good": Reward(good, "good replies: warm, and with the fact"),
+            "warm": warm,
+            "fact": Reward(gives_fact),
+            "misfit": Reward(misfit),
+        }
+
+    @property
+    def opinions(self) -> dict[str, Reward]:
+        return {"warmth": self._warmth, "relevance": Reward(note_share, "use of the note")}

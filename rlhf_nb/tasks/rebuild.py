@@ -1,0 +1,138 @@
+"""`rlhf-nb rebuild`: training the models that come with the course, from its own data."""
+
+import random
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+
+from rlhf_nb.errors import InputError
+from rlhf_nb.lessons.machine import prepare_hardware
+from rlhf_nb.methods.sft import sft
+from rlhf_nb.models.adapters import share_weights
+from rlhf_nb.models.classifier import Classifier
+from rlhf_nb.models.language import LanguageModel
+from rlhf_nb.models.loading import Loading
+from rlhf_nb.records import Row
+from rlhf_nb.runs.checkpoints import atomic
+from rlhf_nb.runs.course import course_root
+from rlhf_nb.runs.optimiser import Optimiser
+from rlhf_nb.runs.settings import GOLD_MODELS
+from rlhf_nb.runs.stage import progress_bar
+from rlhf_nb.tasks.cases import cases, demonstrations, past_cases, stock_reply
+
+
+def _training_cases() -> list[Row]:
+    return [row for row in cases() if row["split"] == "train"]
+
+
+def _batches(rows: Sequence[Row], size: int, passes: int = 1) -> list[list[Row]]:
+    chooser = random.Random(0)
+    order = [row for _ in range(passes) for row in chooser.sample(rows, len(rows))]
+    return [order[i : i + size] for i in range(0, len(order), size)]
+
+
+def _falling(model: torch.nn.Module, rate: float, steps: int) -> Optimiser:
+    return Optimiser(model, rate, final_learning_rate=0, schedule_steps=steps, max_grad_norm=1.0)
+
+
+def _imitate(model: LanguageModel, batches: Sequence[list[Row]], rate: float) -> LanguageModel:
+    loop = sft(model, batches, _falling(model, rate, len(batches)))
+    with progress_bar(loop, "imitating", total=len(batches)) as bar:
+        for stats in bar:
+            bar.set_postfix(loss=stats["loss"], refresh=False)
+    return model
+
+
+def policy() -> LanguageModel:
+    """An adapter for SmolLM2-135M: one pass over the training cases, with two replies to each."""
+    base = LanguageModel.load("HuggingFaceTB/SmolLM2-135M", Loading("float32", template="desk"))
+    replies = demonstrations(_training_cases() + past_cases())
+    # A case's two replies share a batch, so that their prompt is read once.
+    pairs = [{"replies": replies[i : i + 2]} for i in range(0, len(replies), 2)]
+    batches = [[row for pair in batch for row in pair["replies"]] for batch in _batches(pairs, 7)]
+    return _imitate(base.with_lora(rank=8, alpha=16), batches, 1.5e-3)
+
+
+def tiny_policy() -> LanguageModel:
+    """All of `tiny:bloom`, on cases whose words are swapped at random.
+
+    So small a model would otherwise learn the cases by heart, and never learn to read a note.
+    """
+    base = LanguageModel.load("tiny:bloom", Loading("float32", template="desk"))
+    rows, chooser = _training_cases() + past_cases(), random.Random(0)
+    words = sorted({word for row in rows for word in re.findall(r"\w+", row["note"])})
+
+    def swapped(case: Row) -> Row:
+        own = re.findall(r"\w+", case["note"])
+        swaps = {word: chooser.choice(words) for word in own if chooser.random() < 0.4}
+        note, plain = (
+            re.sub(r"\w+", lambda word: swaps.get(word[0], word[0]), case[key])
+            for key in ("note", "plain")
+        )
+        return case | {"prompt": f"{case['message']}\nNote: {note}", "plain": plain}
+
+    replies = demonstrations([swapped(case) for _ in range(24) for case in rows], each=1)
+    model = LanguageModel(share_weights(base.model, [base.model]), base.codec, base.dtype, "")
+    return _imitate(model, _batches(replies, 16), 6e-3)
+
+
+def judge() -> Classifier:
+    """An adapter for MiniLM that tells warm replies from curt ones, and from plain ones."""
+    chooser, examples = random.Random(0), []
+    for case in _training_cases():
+        manner = chooser.choice(["warm", "warm", "warm", "empty", "curt", "curt"])
+        texts = {case["chosen"]: True, case["rejected"]: False}
+        texts[stock_reply(case, manner, chooser)] = manner != "curt"
+        if chooser.random() < 0.5:
+            texts[case["plain"]] = False
+        elif chooser.random() < 0.4:  # a kind word does not make up for a rude one
+            texts[
+                stock_reply(case | {"plain": stock_reply(case, "warm", chooser)}, "curt", chooser)
+            ] = False
+        examples += [{"reply": text, "warm": float(warm)} for text, warm in texts.items()]
+    model = Classifier.untrained(GOLD_MODELS["warmth"], Loading("float32"), "{reply}", rank=8)
+    batches = _batches(examples, 16)
+    optimiser = _falling(model, 2e-3, len(batches))
+    for batch in progress_bar(batches, "judging"):
+        scores = model.score_ids([model.encode("", [row["reply"]])[0][0] for row in batch])
+        labels = scores.new_tensor([row["warm"] for row in batch])
+        optimiser.backward(F.binary_cross_entropy_with_logits(scores, labels))
+        optimiser.step()
+    return model
+
+
+RECIPES: dict[str, Callable[[], LanguageModel | Classifier]] = {
+    "policy": policy,
+    "tiny_policy": tiny_policy,
+    "judge": judge,
+}
+
+
+def ship(model: LanguageModel | Classifier, folder: Path) -> None:
+    """Save in 16 bits. An adapter leaves out its tokenizer, which is its base's."""
+    with atomic(folder) as draft:
+        model.save(draft)
+        for path in draft.glob("*.safetensors"):
+            weights = {name: weight.half() for name, weight in load_file(path).items()}
+            save_file(weights, path, {"format": "pt"})
+        if (draft / "adapter_config.json").is_file():
+            for path in [*draft.glob("tokenizer*"), *draft.glob("*.jinja")]:
+                path.unlink()
+
+
+def rebuild(names: Sequence[str] = ()) -> Iterator[Path]:
+    """Train the named models, or all, into the course's `data/desk/`."""
+    desk = course_root() / "data" / "desk"
+    if not desk.is_dir():
+        raise InputError("There is no course here. Run `rlhf-nb init DIR`, and rebuild in DIR.")
+    for name in names:
+        if name not in RECIPES:
+            raise InputError(f"No model is called {name!r}. The names are {', '.join(RECIPES)}.")
+    prepare_hardware("float32")
+    for name in names or RECIPES:
+        ship(RECIPES[name](), desk / name)
+        yield desk / name
