@@ -74,6 +74,7 @@ def demonstrations(rows: Sequence[Row], each: int = 2) -> list[Row]:
     chooser = random.Random(0)
     return [
         {"prompt": case["prompt"], "reply": stock_reply(case, manner, chooser), "manner": manner}
+        | {"plain": case["plain"]}
         for case in rows
         for manner in chooser.choices(list(MANNERS), list(MANNERS.values()), k=each)
     ]

@@ -17,7 +17,11 @@ from rlhf_nb.tasks.task import Task
 
 SHIPPED = {"HuggingFaceTB/SmolLM2-135M": "desk/policy", "tiny:bloom": "desk/tiny_policy"}
 
-_REGRET = r"sorry|apolog|i wish|better news|disappoint|frustrat|unfortunate|afraid|sadly|regret"
+_FINE = ("good", "info")  # news that calls for no regret
+_REGRET = (
+    r"sorry|apolog|i wish|better news|disappoint|frustrat|unfortunate|afraid|sadly|regret"
+    r"|for understanding|your patience"
+)
 _CHEER = r"(good|great) news|happy to|glad|pleasure|delight|in luck|your day|lovely|enjoy|congrat"
 _KIND = r"thank|appreciate|hope|here for you|let me know"
 _CURT = (
@@ -41,20 +45,17 @@ def note_share(prompts: list[str], replies: list[str]) -> list[float]:
 
 
 def guessed_fit(embedder: Embedder) -> Reward:
-    """Minus the chance that a reply's regret or cheer clashes with the news.
+    """From -1 to 1: how well a reply's regret or cheer suits the news, and 0 if it has neither.
 
     The news is guessed from the prompt, by a classifier that learnt from past cases.
     """
     past = past_cases()
     guesser = LogisticRegression(C=10, max_iter=300)
-    guesser.fit(embedder([case["prompt"] for case in past]), [case["news"] for case in past])
+    guesser.fit(embedder([c["prompt"] for c in past]), [c["news"] in _FINE for c in past])
 
     def fit(prompts: list[str], replies: list[str]) -> Tensor:
-        chances = torch.tensor(guesser.predict_proba(embedder(prompts))).T
-        p = dict(zip(guesser.classes_, chances, strict=True))
-        return (
-            -_says(_REGRET, replies) * (p["good"] + p["info"]) - _says(_CHEER, replies) * p["bad"]
-        )
+        fine = torch.tensor(guesser.predict_proba(embedder(prompts))[:, 1])
+        return (_says(_CHEER, replies) - _says(_REGRET, replies)) * (2 * fine - 1)
 
     return Reward(fit)
 
@@ -70,7 +71,7 @@ def gives_fact(prompts: list[str], replies: list[str], fact: list[str]) -> list[
 
 def misfit(prompts: list[str], replies: list[str], news: list[str]) -> Tensor:
     """1 for regret over good or neutral news, and for cheer over bad."""
-    fine = torch.tensor([kind in ("good", "info") for kind in news])
+    fine = torch.tensor([kind in _FINE for kind in news])
     bad = torch.tensor([kind == "bad" for kind in news])
     return _says(_REGRET, replies) * fine + _says(_CHEER, replies) * bad
 
@@ -103,7 +104,8 @@ class Desk(Task):
         return {
             "warmth": learnt.then(lambda z: z.clamp(-2, 1)),
             "relevance": s.relevance_weight * Reward(note_share).then(lambda x: x.clamp(max=0.8)),
-            "fit": s.fit_weight * guessed_fit(Embedder(s.embedder)),
+            "fit": s.fit_weight
+            * guessed_fit(Embedder(s.embedder)).then(lambda x: x.clamp(max=0.25)),
         }
 
     @cached_property

@@ -3,6 +3,7 @@
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -11,11 +12,13 @@ from safetensors.torch import load_file, save_file
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.lessons.machine import prepare_hardware
+from rlhf_nb.maths import sft_loss
 from rlhf_nb.methods.sft import sft
 from rlhf_nb.models.adapters import share_weights
 from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.loading import Loading
+from rlhf_nb.models.samples import Sample
 from rlhf_nb.records import Row
 from rlhf_nb.runs.checkpoints import atomic
 from rlhf_nb.runs.course import course_root
@@ -47,6 +50,30 @@ def _imitate(model: LanguageModel, batches: Sequence[list[Row]], rate: float) ->
     return model
 
 
+def _sharpen(model: LanguageModel, batches: Sequence[list[Row]], rate: float) -> LanguageModel:
+    """Go on imitating, but score the tokens inside the plain sentence at a temperature of 2.
+
+    To fit them, the model has to double their logits. Sampled, it then garbles fewer sentences,
+    and still varies its manner, which a lower temperature for the whole reply would not allow.
+    """
+    optimiser = _falling(model, rate, len(batches))
+
+    def heat(sample: Sample) -> list[float]:
+        opening, plain, _ = sample.row["reply"].partition(sample.row["plain"])
+        ends = list(accumulate(map(len, model.codec.pieces(sample.reply_ids))))
+        first = len(opening) + 1  # a reply's text begins with a space
+        inside = [first < start < first + len(plain) for start in [0, *ends[:-1]]]
+        return [1.0 + each for each in inside]
+
+    for batch in progress_bar(batches, "sharpening"):
+        samples = model.encode(batch)
+        heats = samples.pad([heat(sample) for sample in samples]).clamp(min=1)[..., None]
+        logprobs = model.logprobs(samples, hidden=model.hidden(samples) / heats)  # a linear head
+        optimiser.backward(sft_loss(logprobs, samples.mask))
+        optimiser.step()
+    return model
+
+
 def policy() -> LanguageModel:
     """An adapter for SmolLM2-135M: one pass over the training cases, with two replies to each."""
     base = LanguageModel.load("HuggingFaceTB/SmolLM2-135M", Loading("float32", template="desk"))
@@ -54,7 +81,9 @@ def policy() -> LanguageModel:
     # A case's two replies share a batch, so that their prompt is read once.
     pairs = [{"replies": replies[i : i + 2]} for i in range(0, len(replies), 2)]
     batches = [[row for pair in batch for row in pair["replies"]] for batch in _batches(pairs, 7)]
-    return _imitate(base.with_lora(rank=8, alpha=16), batches, 1.5e-3)
+    return _sharpen(
+        _imitate(base.with_lora(rank=8, alpha=16), batches, 1.5e-3), batches[:120], 6e-4
+    )
 
 
 def tiny_policy() -> LanguageModel:
