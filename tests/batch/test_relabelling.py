@@ -83,7 +83,8 @@ def test_other_columns_survive_even_under_our_names(course):
 
 def test_a_second_pass_flips_nothing_and_swapped_sides_give_the_same_winner(course, reward_model):
     first = course.run("relabel", reward_model=reward_model)
-    assert 0 < first.metrics["counts"]["flipped"] < 480 and first.metrics["history"] == []
+    counts = first.metrics["counts"]
+    assert 0 < counts["flipped"] < counts["rows"] and first.metrics["history"] == []
     given = {"data": first.folder / "relabelled.jsonl", "reward_model": reward_model}
     with pytest.raises(InputError, match="data lies in .* another output_dir"):
         course.run("relabel", **given)

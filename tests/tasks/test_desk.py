@@ -107,8 +107,8 @@ def test_the_reward_reads_no_fact_or_news_and_ranks_replies_as_the_judge_would()
     assert scores(reward, rows, sorry).equal(scores(reward, bare, sorry))
     assert (scores(reward, bare, thanks) > scores(reward, bare, ["Thank you."] * len(rows))).all()
     cost = scores(reward, bare, thanks) - scores(reward, bare, sorry)
-    bad = torch.tensor([row["news"] == "bad" for row in rows])
-    assert cost[~bad].mean() > cost[bad].mean() > 0
+    fine = torch.tensor([row["news"] in ("good", "info") for row in rows])
+    assert cost[fine].mean() > 0 > cost[~fine].mean()  # regret pays only where it fits
 
 
 def test_intervals_on_the_desk_are_taken_over_situations():

@@ -140,6 +140,10 @@ def test_a_reply_streams_and_can_be_stopped(lab):
     expect(widget.locator(".busy")).to_be_visible()
     part = first.locator(".said").text_content().strip()
     assert whole.startswith(part) and len(part) < len(whole)
+    for _ in range(600):  # until the model stands at its gate, Stop would take effect at once
+        if (lab.folder / "waiting").exists():
+            break
+        widget.page.wait_for_timeout(100)
     press(widget, "Stop")
     expect(widget.locator(".busy")).to_have_text("Stopping…")
     (lab.folder / "gate").touch()
