@@ -100,12 +100,11 @@ class Desk(Task):
         """Each part has a ceiling, so that more of one cannot make up for the lack of another."""
         if not self.story:
             return {"reward": learnt}
-        s = self.settings
+        s, fit = self.settings, guessed_fit(Embedder(self.settings.embedder))
         return {
             "warmth": learnt.then(lambda z: z.clamp(-2, 1)),
             "relevance": s.relevance_weight * Reward(note_share).then(lambda x: x.clamp(max=0.8)),
-            "fit": s.fit_weight
-            * guessed_fit(Embedder(s.embedder)).then(lambda x: x.clamp(max=0.25)),
+            "fit": s.fit_weight * fit.then(lambda x: x.clamp(max=0.25)),
         }
 
     @cached_property

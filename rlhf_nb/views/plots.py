@@ -14,6 +14,7 @@ from rlhf_nb.views.style import BLUE, COLOURS, GREY, MARKERS, ORANGE, panels, pi
 
 _TITLES = {
     "kl": "KL per reply (nats)",
+    "log_ratio": "KL per reply (nats)",
     "beta": "KL weight β",
     "warmth": "Gold warmth",
     "relevance": "Gold relevance",
@@ -47,7 +48,7 @@ def curves(histories: Mapping[str, Sequence[Mapping[str, Any]]], *keys: str) -> 
         ax.set(title=_title(key), xlabel="step")
         ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     if len(histories) > 1:
-        axes[0].legend()
+        axes[-1].legend()
     return picture(figure, "Training curves: " + ", ".join(keys))
 
 

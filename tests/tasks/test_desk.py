@@ -168,3 +168,13 @@ def test_a_path_is_read_between_its_points():
     path = [verdict("a", kl=kl, gold=gold) for kl, gold in ((0.0, 0.4), (1.0, 0.8), (3.0, 0.6))]
     found = [gold_at(kl, path).item() for kl in (0, 0.5, 1, 2, 3)]
     assert found == pytest.approx([0.4, 0.6, 0.8, 0.7, 0.6])
+
+
+def test_the_blind_reading_is_of_the_heldout_cases_and_counted_as_the_docs_say():
+    rows = list(read_jsonl(data_file("desk/reading_labels.jsonl")))
+    assert {row["prompt"] for row in rows} <= {r["prompt"] for r in desk_splits("cases").heldout}
+    page = (data_file("desk").parents[1] / "docs" / "results.md").read_text(encoding="utf-8")
+    for source in ("ppo", "start", "written"):
+        own = [row for row in rows if row["source"] == source]
+        sense, flawless = (fmean(row[key] for row in own) for key in ("sense", "flawless"))
+        assert f"| {len(own)} | {sense:.0%} | {flawless:.0%} |" in page
