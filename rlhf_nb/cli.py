@@ -11,6 +11,7 @@ from typing import Any
 
 from rlhf_nb._arguments import parse
 from rlhf_nb.errors import InputError
+from rlhf_nb.publishing.layout import init
 from rlhf_nb.runs import course
 
 
@@ -21,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):  # a model's text may not fit the console's codec
             stream.reconfigure(errors="replace")
     if options.command in ("run", "sweep"):
-        from rlhf_nb.runs._worker import skip_unused_grammar
+        from rlhf_nb.runs.launch.worker import skip_unused_grammar
 
         skip_unused_grammar()
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -47,9 +48,9 @@ def _run_lessons(
     names: Sequence[str], given: Mapping[str, Any], processes: int = 1, torchrun: Sequence[str] = ()
 ) -> list[Path]:
     from rlhf_nb.runs._conflicts import Incomparable
-    from rlhf_nb.runs._plan import check_comparable, distribute, headline_table
-    from rlhf_nb.runs._together import together
-    from rlhf_nb.runs.execute import execute
+    from rlhf_nb.runs.launch.execute import execute
+    from rlhf_nb.runs.launch.plan import check_comparable, distribute, headline_table
+    from rlhf_nb.runs.launch.together import together
     from rlhf_nb.runs.settings import resolve
 
     plan = distribute(course.in_order(names), given)
@@ -89,7 +90,7 @@ def _run_lessons(
 
 
 def _sweep(options: Namespace) -> int:
-    from rlhf_nb.runs.sweep import parse_grid, sweep
+    from rlhf_nb.runs.launch.sweep import parse_grid, sweep
 
     grid = parse_grid(options.grid)
     root, rows = sweep(
@@ -123,7 +124,7 @@ def _lab(options: Namespace) -> None:
 
 
 def _init(options: Namespace) -> None:
-    written, kept = course.init(options.folder)
+    written, kept = init(options.folder)
     for path in kept:
         print(f"Kept your {path}")
     print(f"Wrote {len(written)} files. In {options.folder}, start with: rlhf-nb lab")
@@ -136,7 +137,7 @@ def _doctor(options: Namespace) -> int:
 
 
 def _refresh(options: Namespace) -> None:
-    from rlhf_nb.runs.refresh import check_writable, refresh
+    from rlhf_nb.publishing.refresh import check_writable, refresh
 
     lessons = course.in_order(options.lessons)
     check_writable(lessons)
@@ -146,7 +147,7 @@ def _refresh(options: Namespace) -> None:
 
 
 def _rebuild(options: Namespace) -> None:
-    from rlhf_nb.tasks.rebuild import rebuild
+    from rlhf_nb.recipes.rebuild import rebuild
 
     for folder in rebuild(options.models):
         print(f"Wrote {folder}")

@@ -18,12 +18,12 @@ from benchmarks.common import (
     padded,
     spread,
 )
-from rlhf_nb.lessons.rewrites import RULES, as_question
 from rlhf_nb.methods.oaif import oaif
 from rlhf_nb.models.samples import Sample, Samples, Sampling
 from rlhf_nb.records import Row, read_rows
 from rlhf_nb.rewards import Embedder, Reward, instruction_similarity
-from rlhf_nb.runs.optimiser import Optimiser
+from rlhf_nb.runs.training.optimiser import Optimiser
+from rlhf_nb.tasks.reverse_prompting import RULES, as_question
 
 PROMPTS, NEW, RANK, ALPHA, BETA, MAX_LENGTH = 8, 14, 8, 32, 0.1, 256
 SAMPLING: dict[str, Any] = {"max_new_tokens": NEW, "temperature": 0.9, "top_k": 50, "top_p": 0.9}

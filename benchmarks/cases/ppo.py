@@ -8,6 +8,7 @@ import transformers as hf
 from torch import Tensor
 
 from benchmarks.common import ROOT, Endless, Setup, Side, as_if_trained, long_texts, noise
+from rlhf_nb.files import atomic
 from rlhf_nb.maths import KLController
 from rlhf_nb.methods.ppo import PPOConfig, ppo
 from rlhf_nb.models.actor_critic import ActorCritic
@@ -15,8 +16,7 @@ from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.models.loading import Loading
 from rlhf_nb.models.samples import Sampling
 from rlhf_nb.rewards.classifier import classifier_reward
-from rlhf_nb.runs.checkpoints import atomic
-from rlhf_nb.runs.optimiser import Optimiser
+from rlhf_nb.runs.training.optimiser import Optimiser
 
 ROLLOUTS, PROMPT, NEW, EPOCHS, TEMPERATURE = 32, 20, 20, 4, 0.7
 CHECKED = 6  # reply tokens in the check

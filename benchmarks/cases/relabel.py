@@ -5,10 +5,10 @@ import transformers as hf
 from torch import Tensor
 
 from benchmarks.common import DESK, PUBLIC, Setup, Side, desk, padded, spread
-from rlhf_nb.lessons.relabelling import verdicts_on
 from rlhf_nb.maths import bradley_terry_loss
 from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.models.loading import Loading
+from rlhf_nb.recipes.relabelling import verdicts_on
 from rlhf_nb.records import Row, read_rows
 
 PAIRS, BATCH = 32, 4

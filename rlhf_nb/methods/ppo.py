@@ -17,7 +17,7 @@ from rlhf_nb.models.samples import Samples, Sampling
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Reward
 from rlhf_nb.runs import processes
-from rlhf_nb.runs.optimiser import Optimiser
+from rlhf_nb.runs.training.optimiser import Optimiser
 
 
 @dataclass

@@ -15,7 +15,7 @@ from rlhf_nb.methods import Formula
 from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.records import Row
 from rlhf_nb.runs import processes
-from rlhf_nb.runs.stage import Stage
+from rlhf_nb.runs.training.stage import Stage
 
 
 def encode_pairs(model: Classifier, rows: Sequence[Row]) -> list[Row]:

@@ -9,7 +9,7 @@ from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.samples import Sample, Samples
 from rlhf_nb.records import Row
 from rlhf_nb.runs import processes
-from rlhf_nb.runs.optimiser import Optimiser
+from rlhf_nb.runs.training.optimiser import Optimiser
 
 
 def sft(

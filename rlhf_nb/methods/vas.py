@@ -13,7 +13,7 @@ from rlhf_nb.methods._stats import vas_stats
 from rlhf_nb.models.samples import Sample, Samples
 from rlhf_nb.models.value import ValueModel
 from rlhf_nb.runs import processes
-from rlhf_nb.runs.optimiser import Optimiser
+from rlhf_nb.runs.training.optimiser import Optimiser
 
 
 @dataclass

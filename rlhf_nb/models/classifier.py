@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
 from rlhf_nb.errors import InputError
+from rlhf_nb.files import read_json, write_json
 from rlhf_nb.models.adapters import add_lora, share_weights
 from rlhf_nb.models.loading import (
     Loading,
@@ -24,7 +25,6 @@ from rlhf_nb.models.loading import (
 from rlhf_nb.models.network import Network
 from rlhf_nb.models.samples import Samples
 from rlhf_nb.records import turns
-from rlhf_nb.runs.checkpoints import read_json, write_json
 
 _DEFAULT_TEMPLATE = "{prompt} {reply}"
 _HEAD = r"(score|classifier|classifier\.out_proj)\.weight"

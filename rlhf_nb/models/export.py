@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from rlhf_nb.errors import InputError
+from rlhf_nb.files import atomic
 from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.loading import Loading
-from rlhf_nb.runs.checkpoints import atomic
-from rlhf_nb.runs.folder import finished
+from rlhf_nb.runs.storage.folder import finished
 
 _RESULTS = {"evaluator": "adapter", "relabel": "reward_model", "ppo": "policy", "oaif": "adapter"}
 

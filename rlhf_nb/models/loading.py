@@ -15,6 +15,7 @@ from peft import PeftModel
 from safetensors import SafetensorError
 
 from rlhf_nb.errors import InputError
+from rlhf_nb.files import read_json
 from rlhf_nb.models.adapters import load_lora, lora_layers
 from rlhf_nb.models.download import fetch
 from rlhf_nb.models.hardware import (
@@ -24,7 +25,6 @@ from rlhf_nb.models.hardware import (
     usable_quantisation,
 )
 from rlhf_nb.models.text import Codec
-from rlhf_nb.runs.checkpoints import read_json
 
 _BASE_FILE = "base_model.json"  # beside an adapter: where its base lies, relative to it
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from rlhf_nb.errors import InputError
+from rlhf_nb.files import read_json
 from rlhf_nb.maths import guided_logits
 from rlhf_nb.models.adapters import add_lora, share_weights
 from rlhf_nb.models.decoder import Decoder, Seq2SeqDecoder, start_decoding
@@ -19,7 +20,6 @@ from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.loading import Loading, load_transformer, save_transformer
 from rlhf_nb.models.network import Network
 from rlhf_nb.models.samples import Sample, Samples
-from rlhf_nb.runs.checkpoints import read_json
 
 
 class ValueModel(Network):

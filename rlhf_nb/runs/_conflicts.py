@@ -1,7 +1,7 @@
 """Settings that are each in range, but cannot go together."""
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.runs import schema
+from rlhf_nb.runs.lessons import schema
 
 
 class Incomparable(InputError):

@@ -1,6 +1,5 @@
 """Where the course is: its notebooks, its data and the folder that its runs go under."""
 
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,7 +19,7 @@ NOTEBOOKS: dict[str, str] = {
 _RUNNABLE = {**NOTEBOOKS, "workbench": "workbench.ipynb"}
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the course inside the package; a checkout has it alongside.
-_ORIGINAL = _PACKAGE / "_course" if (_PACKAGE / "_course").is_dir() else _PACKAGE.parent
+ORIGINAL = _PACKAGE / "_course" if (_PACKAGE / "_course").is_dir() else _PACKAGE.parent
 
 
 def holds_course(folder: Path) -> bool:
@@ -38,7 +37,7 @@ def course_root() -> Path:
     for folder in (here, *here.parents):
         if holds_course(folder):
             return folder
-    return _ORIGINAL if _ORIGINAL == _PACKAGE.parent else here
+    return ORIGINAL if ORIGINAL == _PACKAGE.parent else here
 
 
 def check_name(name: str) -> None:
@@ -74,35 +73,7 @@ def data_file(name: str) -> Path:
 def _find(relative: Path) -> Path:
     root = course_root()
     # A stray data/ in some other working directory must not stand in for the course's.
-    for base in (root, _ORIGINAL) if holds_course(root) else (_ORIGINAL,):
+    for base in (root, ORIGINAL) if holds_course(root) else (ORIGINAL,):
         if (base / relative).exists():
             return base / relative
-    raise InputError(f"The course has no {relative.as_posix()}. Looked in {root} and {_ORIGINAL}.")
-
-
-def init(target: Path) -> tuple[list[Path], list[Path]]:
-    """Copy the notebooks, data and docs into `target`, never over an existing file.
-
-    Returns the files written, and the existing files that differ from the package's.
-    """
-    written, kept = [], []
-    parts = ("notebooks", "data", "docs")
-    for source in sorted(path for part in parts for path in _ORIGINAL.glob(f"{part}/**/*")):
-        relative = source.relative_to(_ORIGINAL)
-        if source.is_dir() or any(part.startswith((".", "__")) for part in relative.parts):
-            continue
-        copy = target / relative
-        if copy.exists() or copy.is_symlink():
-            if not copy.is_file() or copy.read_bytes() != source.read_bytes():
-                kept.append(copy)
-            continue
-        # Half a file left by an interruption would pass for the learner's work next time.
-        partial = copy.with_name(f".{copy.name}.partial")
-        try:
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, partial)
-            partial.replace(copy)
-        except OSError as error:
-            raise InputError(f"Cannot lay out the course in {target}: {error}") from error
-        written.append(copy)
-    return written, kept
+    raise InputError(f"The course has no {relative.as_posix()}. Looked in {root} and {ORIGINAL}.")

@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rlhf_nb.errors import InputError
+from rlhf_nb.files import atomic, read_json, write_json
 from rlhf_nb.runs import processes
-from rlhf_nb.runs._plan import check_comparable
-from rlhf_nb.runs.checkpoints import atomic, read_json, write_json
-from rlhf_nb.runs.folder import FORMAT, Folder, fingerprint, finished, stale_inputs
-from rlhf_nb.runs.hub import check_push, push, write_card
+from rlhf_nb.runs.launch.plan import check_comparable
 from rlhf_nb.runs.settings import resolve
-from rlhf_nb.runs.trackers import Tracker
+from rlhf_nb.runs.storage.folder import FORMAT, Folder, fingerprint, finished, stale_inputs
+from rlhf_nb.runs.storage.hub import check_push, push, write_card
+from rlhf_nb.runs.storage.trackers import Tracker
 
 if TYPE_CHECKING:
-    from rlhf_nb.runs.optimiser import Optimiser
-    from rlhf_nb.runs.stage import Stage
+    from rlhf_nb.runs.training.optimiser import Optimiser
+    from rlhf_nb.runs.training.stage import Stage
 
 T = TypeVar("T")
 _LIBRARIES = "rlhf-nb torch transformers trl peft accelerate datasets bitsandbytes".split()
@@ -81,7 +81,7 @@ class Run:
         folder, began = self.folder.with_name(lesson), time.perf_counter()
 
         def work() -> None:
-            from rlhf_nb.runs.execute import execute
+            from rlhf_nb.runs.launch.execute import execute
 
             if problem := self._unusable(folder):
                 print(f"This lesson needs {lesson}, {problem}. Running {lesson} first.")
@@ -131,7 +131,7 @@ class Run:
         **state: Any,
     ) -> "Stage":
         """Begin a stretch of training, or go on with it if the run is resuming."""
-        from rlhf_nb.runs.stage import Stage
+        from rlhf_nb.runs.training.stage import Stage
 
         if not self.settings.resume:  # the cell may be running for a second time
             self.write(lambda: shutil.rmtree(self.folder / "checkpoints" / name, True))

@@ -11,11 +11,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from rlhf_nb.errors import InputError, nearest
-from rlhf_nb.runs import schema
 from rlhf_nb.runs._conflicts import check_together
 from rlhf_nb.runs.course import course_root
-from rlhf_nb.runs.folder import stored_settings
-from rlhf_nb.runs.schema import Settings
+from rlhf_nb.runs.lessons import schema
+from rlhf_nb.runs.lessons.schema import Settings
+from rlhf_nb.runs.storage.folder import stored_settings
 
 LESSONS: dict[str, type[Settings]] = {
     "foundations": Settings,
@@ -60,7 +60,7 @@ def _for_lesson(tables: Mapping[str, Any], lesson: str) -> dict[str, Any]:
 
 
 def _tables(profile: str) -> dict[str, Any]:
-    folder = Path(__file__).with_name("profiles")
+    folder = Path(schema.__file__).with_name("profiles")
     names = [path.stem for path in folder.glob("*.toml")]
     if profile not in names:
         raise InputError(

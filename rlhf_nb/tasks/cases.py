@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+from rlhf_nb.files import read_json
 from rlhf_nb.records import Row, read_jsonl
-from rlhf_nb.runs.checkpoints import read_json
 from rlhf_nb.runs.course import data_file
 
 # How the desk's agents wrote before any feedback. An `empty` reply is all warmth and no answer.

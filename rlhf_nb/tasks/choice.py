@@ -1,6 +1,6 @@
 """Which task the settings ask for."""
 
-from rlhf_nb.runs.schema import Policy
+from rlhf_nb.runs.lessons.schema import Policy
 from rlhf_nb.tasks.desk import Desk
 from rlhf_nb.tasks.messages import Messages
 from rlhf_nb.tasks.task import Task

@@ -2,8 +2,8 @@
 
 from functools import cached_property
 
-from rlhf_nb.lessons.policies import written_replies
-from rlhf_nb.lessons.scoring import desk_reward
+from rlhf_nb.recipes.scoring import desk_reward
+from rlhf_nb.recipes.starting_policy import written_replies
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Reward
 from rlhf_nb.rewards.gold import gold_judge

@@ -3,16 +3,16 @@
 from functools import cached_property
 from pathlib import Path
 
-from rlhf_nb.lessons.data import Splits, load_splits
-from rlhf_nb.lessons.policies import written_replies
-from rlhf_nb.lessons.scoring import named_reward, standardised, training_reward
-from rlhf_nb.lessons.verdict import Examiner
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.samples import Sampling
+from rlhf_nb.recipes.scoring import named_reward, standardised, training_reward
+from rlhf_nb.recipes.starting_policy import written_replies
+from rlhf_nb.recipes.verdict import Examiner
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Reward
+from rlhf_nb.runs.lessons.schema import Policy
 from rlhf_nb.runs.run import Run
-from rlhf_nb.runs.schema import Policy
+from rlhf_nb.tasks.splits import Splits, load_splits
 
 
 class Task:

@@ -9,13 +9,13 @@ import torch
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from rlhf_nb.lessons.data import desk_pairs
 from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.models.loading import Loading
 from rlhf_nb.records import read_jsonl, write_jsonl
 from rlhf_nb.runs import notebook
 from rlhf_nb.runs.course import notebook_path
 from rlhf_nb.runs.settings import LESSONS
+from rlhf_nb.tasks.splits import desk_pairs
 
 BRIEF = {
     "profile": "tiny",

@@ -13,8 +13,8 @@ import pytest
 from rlhf_nb._arguments import parse
 from rlhf_nb.cli import main
 from rlhf_nb.errors import InputError
-from rlhf_nb.runs._plan import distribute
 from rlhf_nb.runs.course import NOTEBOOKS, course_root, data_file, in_order
+from rlhf_nb.runs.launch.plan import distribute
 
 
 def test_the_command_starts_without_heavy_imports():
@@ -80,7 +80,7 @@ def launched(course, monkeypatch):
         finished.append(lesson)
         return course.runs / lesson
 
-    monkeypatch.setattr("rlhf_nb.runs._together.launch", launch)
+    monkeypatch.setattr("rlhf_nb.runs.launch.together.launch", launch)
     return seen
 
 

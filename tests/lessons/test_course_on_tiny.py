@@ -57,7 +57,7 @@ def test_the_executed_notebook_has_figures_and_no_widgets_or_warnings(course, le
 
 @pytest.mark.parametrize("lesson", ["ppo", "vas", "oaif"])
 def test_heldout_rows_are_those_of_the_headline_and_were_not_trained_on(course, lesson):
-    from rlhf_nb.lessons.data import desk_splits
+    from rlhf_nb.tasks.splits import desk_splits
 
     rows = list(read_jsonl(course / lesson / "heldout.jsonl"))
     assert len(rows) == metrics(course, lesson)["headline"]["n"] == 200

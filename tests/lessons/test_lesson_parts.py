@@ -8,16 +8,16 @@ import pytest
 import torch
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.lessons.data import desk_splits
-from rlhf_nb.lessons.questions import Mixture, desk_questions
-from rlhf_nb.lessons.rewrites import RULES, rewrite_splits
-from rlhf_nb.lessons.steering import best_strength, mixed, replies_to_learn_from
-from rlhf_nb.lessons.verdict import Verdict, copied_share
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.loading import Loading
 from rlhf_nb.models.samples import Sample, Samples
+from rlhf_nb.recipes.value_models import best_strength, mixed, replies_to_learn_from
+from rlhf_nb.recipes.verdict import Verdict, copied_share
 from rlhf_nb.runs.course import NOTEBOOKS, notebook_path
 from rlhf_nb.runs.settings import LESSONS, resolve
+from rlhf_nb.tasks.evaluator_data import Mixture, desk_questions
+from rlhf_nb.tasks.reverse_prompting import RULES, rewrite_splits
+from rlhf_nb.tasks.splits import desk_splits
 from rlhf_nb.views.tables import Table
 
 

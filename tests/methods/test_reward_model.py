@@ -12,8 +12,8 @@ from rlhf_nb.methods.reward_model import encode_pairs, train_reward_model
 from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.models.hardware import quantisation_problem
 from rlhf_nb.models.loading import Loading
-from rlhf_nb.runs.optimiser import Optimiser
 from rlhf_nb.runs.run import Run
+from rlhf_nb.runs.training.optimiser import Optimiser
 
 needs_bitsandbytes = pytest.mark.skipif(bool(quantisation_problem()), reason="no bitsandbytes")
 

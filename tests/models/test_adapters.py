@@ -11,6 +11,7 @@ import torch
 import transformers as hf
 
 from rlhf_nb import InputError
+from rlhf_nb.files import atomic
 from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.models.export import export
 from rlhf_nb.models.hardware import quantisation_problem
@@ -19,8 +20,7 @@ from rlhf_nb.models.loading import Loading
 from rlhf_nb.models.network import inputs_of
 from rlhf_nb.models.samples import Sampling
 from rlhf_nb.models.value import ValueModel
-from rlhf_nb.runs.checkpoints import atomic
-from rlhf_nb.runs.optimiser import Optimiser
+from rlhf_nb.runs.training.optimiser import Optimiser
 
 FLOAT32 = Loading("float32")
 needs_bitsandbytes = pytest.mark.skipif(bool(quantisation_problem()), reason="no bitsandbytes")

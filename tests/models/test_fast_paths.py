@@ -20,7 +20,7 @@ from rlhf_nb.models.layout import packed
 from rlhf_nb.models.loading import Loading
 from rlhf_nb.models.network import inputs_of
 from rlhf_nb.models.samples import Samples, Sampling
-from rlhf_nb.runs.optimiser import Optimiser
+from rlhf_nb.runs.training.optimiser import Optimiser
 
 FAST = ["llama", "gpt_neox", "bloom"]
 ALL = [*FAST, "gpt2", "gemma2", "tiny:t5"]

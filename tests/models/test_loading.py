@@ -17,7 +17,7 @@ from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.models.hardware import choose_hardware, quantisation_problem
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.loading import Loading
-from rlhf_nb.runs.optimiser import Optimiser
+from rlhf_nb.runs.training.optimiser import Optimiser
 
 
 @pytest.fixture

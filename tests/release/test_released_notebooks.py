@@ -7,7 +7,7 @@ import pytest
 
 from rlhf_nb.records import read_jsonl
 from rlhf_nb.runs.course import course_root, data_file, notebook_path
-from rlhf_nb.runs.folder import finished
+from rlhf_nb.runs.storage.folder import finished
 from tests.release.stored import FROZEN
 
 BASE = {"profile": "tiny", "precision": "float32"}

@@ -9,11 +9,12 @@ import torch
 from filelock import FileLock
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.runs import execute, processes
-from rlhf_nb.runs.checkpoints import checkpoints
-from rlhf_nb.runs.folder import finished, stale_inputs
-from rlhf_nb.runs.optimiser import Optimiser
+from rlhf_nb.runs import processes
+from rlhf_nb.runs.launch import execute
 from rlhf_nb.runs.run import Run
+from rlhf_nb.runs.storage.checkpoints import checkpoints
+from rlhf_nb.runs.storage.folder import finished, stale_inputs
+from rlhf_nb.runs.training.optimiser import Optimiser
 
 
 @pytest.fixture

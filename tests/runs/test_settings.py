@@ -4,7 +4,7 @@ import pytest
 
 from rlhf_nb import cli
 from rlhf_nb.errors import InputError
-from rlhf_nb.runs import execute
+from rlhf_nb.runs.launch import execute
 from rlhf_nb.runs.run import Run
 from rlhf_nb.runs.settings import LESSONS, resolve
 

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from rlhf_nb.runs import schema
+from rlhf_nb.runs.lessons import schema
 from rlhf_nb.runs.settings import LESSONS
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "settings.md"

@@ -27,15 +27,6 @@ def odd():
 @pytest.fixture(scope="session")
 def output_dir(tmp_path_factory):
     """An output_dir laid out as the lessons leave it. Tests copy it before changing it."""
-    from rlhf_nb.lessons import relabelling
-    from rlhf_nb.lessons.data import desk_splits
-    from rlhf_nb.lessons.policies import (
-        base_model,
-        sampling_for,
-        starting_policy,
-        trainable,
-        written_replies,
-    )
     from rlhf_nb.maths import KLController
     from rlhf_nb.methods.oaif import oaif
     from rlhf_nb.methods.ppo import PPOConfig, ppo
@@ -44,10 +35,19 @@ def output_dir(tmp_path_factory):
     from rlhf_nb.models.language import LanguageModel
     from rlhf_nb.models.loading import Loading
     from rlhf_nb.models.value import ValueModel
+    from rlhf_nb.recipes import relabelling
+    from rlhf_nb.recipes.starting_policy import (
+        base_model,
+        sampling_for,
+        starting_policy,
+        trainable,
+        written_replies,
+    )
     from rlhf_nb.records import write_jsonl
     from rlhf_nb.rewards import Reward
-    from rlhf_nb.runs.optimiser import Optimiser
     from rlhf_nb.runs.run import Run
+    from rlhf_nb.runs.training.optimiser import Optimiser
+    from rlhf_nb.tasks.splits import desk_splits
 
     folder, rows = tmp_path_factory.mktemp("runs"), desk_splits().train[:16]
     reward = Reward(lambda prompts, replies: [len(reply) / 20 for reply in replies])

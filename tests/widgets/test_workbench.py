@@ -13,13 +13,13 @@ import pytest
 import torch
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.lessons import workbench
-from rlhf_nb.lessons.workbench import Bench
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.samples import Sampling
+from rlhf_nb.recipes import workbench
+from rlhf_nb.recipes.workbench import Bench
 from rlhf_nb.rewards import Reward, Rubric, RubricReward
-from rlhf_nb.runs._report import keep
 from rlhf_nb.runs.course import data_file, notebook_path
+from rlhf_nb.runs.launch.report import keep
 from rlhf_nb.runs.settings import resolve
 from rlhf_nb.views import widgets
 from rlhf_nb.views.widgets import _inspector, _labeller, _microscope, _panel, _playground, _training

@@ -8,11 +8,11 @@ from threading import Event
 import ipywidgets as w
 from IPython.display import display
 
-from rlhf_nb.lessons.verdict import log_ratios
 from rlhf_nb.maths import best_of_n_kl_bound
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.samples import Sampling
 from rlhf_nb.models.value import Guide
+from rlhf_nb.recipes.verdict import log_ratios
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Reward
 from rlhf_nb.views.widgets import _html as h

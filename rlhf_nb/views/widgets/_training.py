@@ -10,10 +10,10 @@ import ipywidgets as w
 from IPython.display import display
 
 from rlhf_nb.errors import InputError, nearest
-from rlhf_nb.runs.checkpoints import read_json
+from rlhf_nb.files import read_json
 from rlhf_nb.runs.course import NOTEBOOKS
-from rlhf_nb.runs.folder import finished
-from rlhf_nb.runs.stage import Stage
+from rlhf_nb.runs.storage.folder import finished
+from rlhf_nb.runs.training.stage import Stage
 from rlhf_nb.views.widgets import _html as h
 from rlhf_nb.views.widgets import _panel as ui
 from rlhf_nb.views.widgets._curves import curves

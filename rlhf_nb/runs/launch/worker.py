@@ -145,7 +145,7 @@ def main() -> int:
     if torchrun:
         from torch.distributed import run
 
-        worker = [sys.executable, "-P", "-m", "rlhf_nb.runs._worker", str(work)]
+        worker = [sys.executable, "-P", "-m", "rlhf_nb.runs.launch.worker", str(work)]
         run.main([*torchrun, "--no-python", *worker])
         return 0
     rank = int(os.environ.get("RANK", 0))

@@ -4,11 +4,10 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rlhf_nb.lessons.common import loading
-from rlhf_nb.lessons.pairs import reward_model_from_base
 from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.loading import Loading
+from rlhf_nb.recipes.building import loading
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import (
     Embedder,
@@ -20,8 +19,9 @@ from rlhf_nb.rewards import (
     relevance,
 )
 from rlhf_nb.runs import processes
-from rlhf_nb.runs.folder import finished
 from rlhf_nb.runs.run import Run
+from rlhf_nb.runs.storage.folder import finished
+from rlhf_nb.tasks.pairs import reward_model_from_base
 
 
 def named_reward(run: Run, spec: str) -> Reward:

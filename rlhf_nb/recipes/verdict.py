@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf_nb.lessons.common import case_of, headline, interval
-from rlhf_nb.lessons.scoring import named_reward
 from rlhf_nb.maths import sequence_logprobs
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.samples import Sample, Samples, Sampling
 from rlhf_nb.models.value import Guide
+from rlhf_nb.recipes.building import case_of, headline, interval
+from rlhf_nb.recipes.scoring import named_reward
 from rlhf_nb.records import Row, write_jsonl
 from rlhf_nb.rewards import Reward
 from rlhf_nb.rewards.gold import gold_judge
 from rlhf_nb.runs import processes
 from rlhf_nb.runs.run import Run
-from rlhf_nb.runs.stage import progress_bar, seed_from
+from rlhf_nb.runs.training.stage import progress_bar, seed_from
 
 
 def _words(text: str) -> list[str]:

@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.lessons.data import Splits, desk_splits, load_splits
-from rlhf_nb.lessons.policies import written_replies
-from rlhf_nb.lessons.scoring import named_reward
-from rlhf_nb.lessons.verdict import Verdict
+from rlhf_nb.recipes.scoring import named_reward
+from rlhf_nb.recipes.starting_policy import written_replies
+from rlhf_nb.recipes.verdict import Verdict
 from rlhf_nb.records import Row, read_rows, transcript
 from rlhf_nb.rewards import Embedder, Reward, instruction_similarity
 from rlhf_nb.runs.run import Run
+from rlhf_nb.tasks.splits import Splits, desk_splits, load_splits
 
 RULES: dict[str, Callable[[str], str]] = {
     "Write it in capital letters.": str.upper,

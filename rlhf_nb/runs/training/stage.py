@@ -21,15 +21,10 @@ import torch
 from tqdm import tqdm
 
 from rlhf_nb.errors import InputError
+from rlhf_nb.files import read_json, write_json
 from rlhf_nb.runs import processes
-from rlhf_nb.runs.checkpoints import (
-    checkpoints,
-    load_weights,
-    read_json,
-    save_checkpoint,
-    write_json,
-)
-from rlhf_nb.runs.optimiser import Optimiser
+from rlhf_nb.runs.storage.checkpoints import checkpoints, load_weights, save_checkpoint
+from rlhf_nb.runs.training.optimiser import Optimiser
 
 if TYPE_CHECKING:
     from rlhf_nb.runs.run import Run

@@ -10,22 +10,23 @@ from typing import Any
 from torch import Tensor
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.lessons.common import interval, loading
-from rlhf_nb.lessons.data import Splits
-from rlhf_nb.lessons.policies import sampling_for, trainable
-from rlhf_nb.lessons.scoring import reward_model_of, standardised
-from rlhf_nb.lessons.steering import mixed
-from rlhf_nb.lessons.verdict import Examiner, Verdict
+from rlhf_nb.files import read_json
 from rlhf_nb.models.actor_critic import ActorCritic
 from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.value import Guide, ValueModel
+from rlhf_nb.recipes.building import interval, loading
+from rlhf_nb.recipes.scoring import reward_model_of, standardised
+from rlhf_nb.recipes.starting_policy import sampling_for, trainable
+from rlhf_nb.recipes.value_models import mixed
+from rlhf_nb.recipes.verdict import Examiner, Verdict
 from rlhf_nb.rewards import classifier_reward
-from rlhf_nb.runs.checkpoints import checkpoints, load_weights, read_json
-from rlhf_nb.runs.folder import finished
+from rlhf_nb.runs.lessons.schema import PPO, VAS, Compare
 from rlhf_nb.runs.run import Run
-from rlhf_nb.runs.schema import PPO, VAS, Compare
+from rlhf_nb.runs.storage.checkpoints import checkpoints, load_weights
+from rlhf_nb.runs.storage.folder import finished
 from rlhf_nb.tasks.choice import task_for
+from rlhf_nb.tasks.splits import Splits
 from rlhf_nb.tasks.task import Task, total
 
 _MUST_AGREE = ("reward_model", "reward_template", "embedder", "relevance_weight", "fit_weight")

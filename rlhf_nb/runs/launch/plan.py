@@ -7,7 +7,7 @@ from typing import Any
 from rlhf_nb.errors import InputError, nearest
 from rlhf_nb.runs._conflicts import Incomparable
 from rlhf_nb.runs.course import check_name
-from rlhf_nb.runs.folder import finished
+from rlhf_nb.runs.storage.folder import finished
 
 
 def distribute(lessons: Sequence[str], given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

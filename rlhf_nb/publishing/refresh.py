@@ -12,9 +12,10 @@ import nbformat
 from nbformat import NotebookNode
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.runs._report import make_static, write_whole
+from rlhf_nb.files import write_text
 from rlhf_nb.runs.course import course_root, notebook_path
-from rlhf_nb.runs.folder import finished
+from rlhf_nb.runs.launch.report import make_static
+from rlhf_nb.runs.storage.folder import finished
 
 _MAX_BYTES = 1_000_000
 _KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
@@ -37,7 +38,7 @@ def refresh(lessons: Sequence[str], runs: Path, profile: str = "laptop") -> list
     check_writable(lessons)
     texts = {notebook_path(name): _refreshed(name, runs.absolute(), profile) for name in lessons}
     for path, text in texts.items():
-        write_whole(path, text)
+        write_text(path, text)
     return list(texts)
 
 

@@ -20,8 +20,8 @@ from typing import Any, TextIO
 import psutil
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.runs._worker import kill_children
 from rlhf_nb.runs.course import notebook_path
+from rlhf_nb.runs.launch.worker import kill_children
 
 # What a launcher tells its ranks. A lesson started from one of them is a run of its own.
 _RANK_VARIABLES = re.compile(
@@ -107,7 +107,7 @@ def launch(
         shutil.copyfile(notebook, work / "in.ipynb")
         job = {"launcher": os.getpid(), "parameters": {**parameters, "output_dir": output_dir}}
         (work / "job.json").write_text(json.dumps(job, default=str), encoding="utf-8")
-        command = [sys.executable, "-P", "-m", "rlhf_nb.runs._worker", name]
+        command = [sys.executable, "-P", "-m", "rlhf_nb.runs.launch.worker", name]
         env = _environment(run_id, processes * neighbours)
         if processes > 1 or torchrun:
             command += [f"--nproc-per-node={processes}", *torchrun]
@@ -190,7 +190,7 @@ def _own_folder(output_dir: Path, lesson: str, run_id: str, *, succeeded: bool) 
 
 
 def _keep(executed: Path, folder: Path | None, lesson: str) -> Path | None:
-    from rlhf_nb.runs._report import keep
+    from rlhf_nb.runs.launch.report import keep
 
     if folder is None or not executed.exists():
         return None

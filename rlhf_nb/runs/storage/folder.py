@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.runs.checkpoints import read_json, write_json
+from rlhf_nb.files import read_json, write_json
 
 FORMAT = 1
 # These change how long a run goes on or what is kept of it, but no step of the training.

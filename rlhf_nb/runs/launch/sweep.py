@@ -17,11 +17,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.runs._plan import distribute
-from rlhf_nb.runs._report import write_whole
-from rlhf_nb.runs.checkpoints import read_json
-from rlhf_nb.runs.execute import Stop, deferred_signals, launch
-from rlhf_nb.runs.folder import finished
+from rlhf_nb.files import read_json, write_text
+from rlhf_nb.runs.launch.execute import Stop, deferred_signals, launch
+from rlhf_nb.runs.launch.plan import distribute
+from rlhf_nb.runs.storage.folder import finished
 
 _RESULTS = [
     "status", "headline", "before", "after", "gain", "gain_low", "gain_high", "n", "seconds",
@@ -172,7 +171,7 @@ def _run(run: _Run, lesson: str, stop: Stop, processes: int, neighbours: int) ->
             launch(lesson, run.parameters, stop, log, processes=processes, neighbours=neighbours)
         if not finished(run.folder / lesson):
             raise InputError(f"{lesson} wrote no metrics.json, so there is nothing to compare.")
-        write_whole(run.folder / "sweep.json", json.dumps(_receipt(run, lesson), indent=1))
+        write_text(run.folder / "sweep.json", json.dumps(_receipt(run, lesson), indent=1))
     except (InputError, OSError) as error:
         run.error = str(error)
     outcome = f"failed: {run.error}" if run.error else "finished"
@@ -217,7 +216,7 @@ def _write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
     writer = csv.writer(text)
     writer.writerow(rows[0])
     writer.writerows([_inert(value) for value in row.values()] for row in rows)
-    write_whole(path, text.getvalue())
+    write_text(path, text.getvalue())
 
 
 def _inert(value: Any) -> Any:

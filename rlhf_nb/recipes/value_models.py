@@ -7,13 +7,13 @@ from itertools import cycle, islice
 from typing import Any
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.lessons.common import from_settings, loading, steps_for
-from rlhf_nb.lessons.verdict import Examiner, Verdict
 from rlhf_nb.maths import ScoreScaler
 from rlhf_nb.methods.vas import VASConfig
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.samples import Sample, Samples
 from rlhf_nb.models.value import Guide, ValueModel
+from rlhf_nb.recipes.building import from_settings, loading, steps_for
+from rlhf_nb.recipes.verdict import Examiner, Verdict
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Reward
 from rlhf_nb.runs import processes

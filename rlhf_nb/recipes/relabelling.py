@@ -6,17 +6,17 @@ from itertools import chain, islice
 from pathlib import Path
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.lessons.data import eval_rows
-from rlhf_nb.lessons.pairs import Pairs, fit, new_reward_model
+from rlhf_nb.files import read_json
 from rlhf_nb.maths import bradley_terry_loss, should_flip
 from rlhf_nb.methods import Formula
 from rlhf_nb.methods.relabel import relabel
 from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.records import Row, read_jsonl, save_dataset, split_name, write_jsonl
 from rlhf_nb.runs import processes
-from rlhf_nb.runs.checkpoints import read_json
 from rlhf_nb.runs.run import Run
-from rlhf_nb.runs.stage import progress_bar, seed_from
+from rlhf_nb.runs.training.stage import progress_bar, seed_from
+from rlhf_nb.tasks.pairs import Pairs, fit, new_reward_model
+from rlhf_nb.tasks.splits import eval_rows
 
 CHUNK = 64  # rows scored together and saved together
 _ADDED = ("score_chosen", "score_rejected", "flipped", "truncated", "trained_on")

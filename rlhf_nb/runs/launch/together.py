@@ -5,7 +5,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
-from rlhf_nb.runs.execute import deferred_signals, launch
+from rlhf_nb.runs.launch.execute import deferred_signals, launch
 
 _AT_ONCE = 2
 # What each lesson reads. Those that others wait for are listed, and so started, first.

@@ -11,15 +11,13 @@ from weakref import WeakValueDictionary
 from transformers import AutoTokenizer
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.lessons.common import loading
-from rlhf_nb.lessons.data import desk_pairs, desk_splits
-from rlhf_nb.lessons.policies import sampling_for, trainable
-from rlhf_nb.lessons.rewrites import rewrite_splits
 from rlhf_nb.models.actor_critic import ActorCritic
 from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.loading import Loading
 from rlhf_nb.models.value import Guide, ValueModel
+from rlhf_nb.recipes.building import loading
+from rlhf_nb.recipes.starting_policy import sampling_for, trainable
 from rlhf_nb.records import Row, read_jsonl, read_rows
 from rlhf_nb.rewards import (
     Embedder,
@@ -31,12 +29,14 @@ from rlhf_nb.rewards import (
     load_function,
     relevance,
 )
-from rlhf_nb.runs.checkpoints import checkpoints, load_weights
 from rlhf_nb.runs.course import data_file
-from rlhf_nb.runs.folder import fingerprint, finished, stale_inputs
 from rlhf_nb.runs.settings import LESSONS, profile_defaults, resolve
+from rlhf_nb.runs.storage.checkpoints import checkpoints, load_weights
+from rlhf_nb.runs.storage.folder import fingerprint, finished, stale_inputs
 from rlhf_nb.tasks.cases import note_of
 from rlhf_nb.tasks.choice import task_for
+from rlhf_nb.tasks.reverse_prompting import rewrite_splits
+from rlhf_nb.tasks.splits import desk_pairs, desk_splits
 
 _OFFERS = {
     "evaluator": "the rubric reward",

@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.lessons.common import loading, steps_for
-from rlhf_nb.lessons.data import Splits, by_split, desk_pairs, eval_rows, load_splits
 from rlhf_nb.maths import bradley_terry_loss
 from rlhf_nb.methods import Formula
 from rlhf_nb.models.classifier import Classifier
+from rlhf_nb.recipes.building import loading, steps_for
 from rlhf_nb.records import Row, read_rows
 from rlhf_nb.runs import processes
-from rlhf_nb.runs.optimiser import Optimiser
 from rlhf_nb.runs.run import Run
-from rlhf_nb.runs.stage import Stage
+from rlhf_nb.runs.training.optimiser import Optimiser
+from rlhf_nb.runs.training.stage import Stage
 from rlhf_nb.tasks.cases import preference_pairs
+from rlhf_nb.tasks.splits import Splits, by_split, desk_pairs, eval_rows, load_splits
 
 
 @dataclass

@@ -9,6 +9,8 @@ from typing import Any
 import nbformat
 from nbformat import NotebookNode
 
+from rlhf_nb.files import write_text
+
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _OUTPUT_AREA = '<div class="jp-Cell-outputWrapper'
 
@@ -56,12 +58,12 @@ def keep(executed: Path, folder: Path, title: str) -> None:
     """Write `notebook.ipynb` and `report.html` into `folder`."""
     notebook = nbformat.read(executed, as_version=4)
     make_static(notebook)
-    write_whole(folder / "notebook.ipynb", nbformat.writes(notebook) + "\n")
+    write_text(folder / "notebook.ipynb", nbformat.writes(notebook) + "\n")
     exporter = _exporter(threading.get_ident())
     html, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": title}})
     # The prose has formulas; in an output, dollar signs are somebody's text.
     html = html.replace(_OUTPUT_AREA, f"{_OUTPUT_AREA} tex2jax_ignore mathjax_ignore")
-    write_whole(folder / "report.html", html)
+    write_text(folder / "report.html", html)
 
 
 @functools.cache
@@ -70,13 +72,3 @@ def _exporter(thread: int) -> Any:
     from nbconvert import HTMLExporter
 
     return HTMLExporter()
-
-
-def write_whole(path: Path, text: str) -> None:
-    """Replace `path` with all of `text`, or leave it as it was."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        partial.write_text(text, encoding="utf-8", errors="replace", newline="")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.lessons.machine import prepare_hardware
+from rlhf_nb.files import atomic
 from rlhf_nb.maths import sft_loss
 from rlhf_nb.methods.sft import sft
 from rlhf_nb.models.adapters import share_weights
@@ -19,12 +19,12 @@ from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.loading import Loading
 from rlhf_nb.models.samples import Sample
+from rlhf_nb.recipes.machine import prepare_hardware
 from rlhf_nb.records import Row
-from rlhf_nb.runs.checkpoints import atomic
 from rlhf_nb.runs.course import course_root
-from rlhf_nb.runs.optimiser import Optimiser
 from rlhf_nb.runs.settings import GOLD_MODELS
-from rlhf_nb.runs.stage import progress_bar
+from rlhf_nb.runs.training.optimiser import Optimiser
+from rlhf_nb.runs.training.stage import progress_bar
 from rlhf_nb.tasks.cases import cases, demonstrations, past_cases, stock_reply
 
 

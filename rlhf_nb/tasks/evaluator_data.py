@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.lessons.common import case_of
-from rlhf_nb.lessons.data import desk_splits, eval_rows
 from rlhf_nb.maths import sequence_logprobs
 from rlhf_nb.models.language import LanguageModel
+from rlhf_nb.recipes.building import case_of
 from rlhf_nb.records import Row, read_rows
 from rlhf_nb.rewards import yes_no_probabilities
 from rlhf_nb.runs import processes
-from rlhf_nb.runs.stage import seed_from
+from rlhf_nb.runs.training.stage import seed_from
+from rlhf_nb.tasks.splits import desk_splits, eval_rows
 
 _WARM_WORDS, _COLD_WORDS = ("warm", "kind", "friendly"), ("rude", "curt")
 _FOLLOW_UP = "rlhf_nb_follow_up"  # a row that goes into training straight after this one

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.lessons.common import loading
+from rlhf_nb.files import atomic, read_json, write_json
 from rlhf_nb.methods.sft import sft
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.samples import Sampling
+from rlhf_nb.recipes.building import loading
 from rlhf_nb.records import Row
 from rlhf_nb.runs import processes
-from rlhf_nb.runs.checkpoints import atomic, read_json, write_json
-from rlhf_nb.runs.folder import fingerprint, finished
-from rlhf_nb.runs.optimiser import Optimiser
 from rlhf_nb.runs.run import Run
-from rlhf_nb.runs.stage import seed_from
+from rlhf_nb.runs.storage.folder import fingerprint, finished
+from rlhf_nb.runs.training.optimiser import Optimiser
+from rlhf_nb.runs.training.stage import seed_from
 
 _RECIPE = {
     "model",

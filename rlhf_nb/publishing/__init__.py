@@ -1,0 +1,1 @@
+"""Handing the course out: laying out a copy, and saving outputs into its notebooks."""

@@ -1,0 +1,1 @@
+"""Running notebooks through papermill: one, several, or a sweep."""

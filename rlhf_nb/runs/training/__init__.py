@@ -1,0 +1,1 @@
+"""The optimiser, and the stage that feeds a loop and records it."""
