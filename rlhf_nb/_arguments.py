@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from rlhf_nb.runs.course import NOTEBOOKS
+from rlhf_nb.runs.lessons import COURSE
 
 _TORCHRUN = [
     "nnodes", "node-rank", "master-addr", "master-port", "local-addr",
@@ -41,11 +41,11 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, text: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
 
-    names = f"{', '.join(NOTEBOOKS)} or workbench"
+    names = f"{', '.join(COURSE)} or workbench"
     run = command("run", "run lessons without a browser")
     run.add_argument("lessons", nargs="*", metavar="LESSON", help=f"{names} (default: the course)")
     sweep = command("sweep", "run one lesson over a grid of settings")
-    sweep.add_argument("lesson", metavar="LESSON", help=", ".join(NOTEBOOKS))
+    sweep.add_argument("lesson", metavar="LESSON", help=", ".join(COURSE))
     sweep.add_argument("--grid", nargs="+", action="extend", required=True, metavar="NAME=V1,V2")
     sweep.add_argument("--jobs", type=int, default=1, metavar="N", help="runs at a time")
     for each in (run, sweep):

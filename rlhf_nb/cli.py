@@ -13,6 +13,7 @@ from rlhf_nb._arguments import parse
 from rlhf_nb.errors import InputError
 from rlhf_nb.publishing.layout import init
 from rlhf_nb.runs import course
+from rlhf_nb.runs.lessons import LESSONS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,10 +48,10 @@ def _run(options: Namespace) -> None:
 def _run_lessons(
     names: Sequence[str], given: Mapping[str, Any], processes: int = 1, torchrun: Sequence[str] = ()
 ) -> list[Path]:
-    from rlhf_nb.runs._conflicts import Incomparable
     from rlhf_nb.runs.launch.execute import execute
     from rlhf_nb.runs.launch.plan import check_comparable, distribute, headline_table
     from rlhf_nb.runs.launch.together import together
+    from rlhf_nb.runs.lessons.schema import Incomparable
     from rlhf_nb.runs.settings import resolve
 
     plan = distribute(course.in_order(names), given)
@@ -110,7 +111,7 @@ def _lab(options: Namespace) -> None:
         raise InputError("There is no course here. Run `rlhf-nb init DIR`, and start lab in DIR.")
     from jupyterlab.labapp import LabApp
 
-    first_page = f"/lab/tree/notebooks/{course.NOTEBOOKS['foundations']}"
+    first_page = f"/lab/tree/notebooks/{LESSONS['foundations'].notebook}"
     defaults = {  # each gives way to any of the user's own spellings of it
         ("--ip", "--ServerApp.ip"): "--ip=127.0.0.1",
         ("--notebook-dir", "--ServerApp.root_dir"): f"--ServerApp.root_dir={root}",

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from rlhf_nb.maths import best_and_worst, dpo_loss, sequence_logprobs
 from rlhf_nb.methods import Formula, Stats
-from rlhf_nb.methods._stats import oaif_stats
+from rlhf_nb.methods.batches import Pairs
+from rlhf_nb.methods.monitors import DPOMonitor
 from rlhf_nb.models.language import LanguageModel
-from rlhf_nb.models.samples import Samples, Sampling
+from rlhf_nb.models.samples import Sampling
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Reward
 from rlhf_nb.runs.training.optimiser import Optimiser
@@ -30,27 +31,18 @@ def oaif(
     loss: Formula = dpo_loss,
 ) -> Iterator[Stats]:
     """One update per batch of prompts: sample, rank, and prefer each prompt's best to its worst."""
+    monitor = DPOMonitor(beta)
+
+    def loss_of(pairs: Pairs) -> Tensor:
+        both = pairs.both
+        with torch.no_grad():
+            ref_chosen, ref_rejected = total(reference.logprobs(both), both.mask).chunk(2)
+        chosen, rejected = total(policy.logprobs(both), both.mask).chunk(2)
+        monitor.see(chosen, rejected, ref_chosen, ref_rejected)
+        return loss(chosen, rejected, ref_chosen, ref_rejected, beta=beta)
+
     for rows in batches:
         samples = policy.sample(rows, sampling, samples_per_prompt)
         scores = annotator.of(samples).view(len(rows), samples_per_prompt)
-        best, worst = _unlike(samples, *pair(scores))  # a prompt whose samples tie gives no pair
-        seen = []
-        for part, share in optimiser.micro_batches(torch.ones(len(best))):
-            both = samples[torch.cat([best[part], worst[part]])]
-            with torch.no_grad():
-                ref = total(reference.logprobs(both), both.mask).view(2, -1)
-            now = total(policy.logprobs(both), both.mask).view(2, -1)
-            value = loss(now[0], now[1], ref[0], ref[1], beta=beta)
-            optimiser.backward(share * value)
-            seen.append(torch.cat([now, beta * (now - ref), value.expand(1, len(part))]).detach())
-        stats = oaif_stats(samples, scores, best, worst, seen)
-        stats["learning_rate"] = optimiser.learning_rate
-        optimiser.step()
-        yield stats
-
-
-def _unlike(samples: Samples, best: Tensor, worst: Tensor) -> tuple[Tensor, Tensor]:
-    """Two replies that read the same are a tie, even if a noisy annotator scores them apart."""
-    pairs = zip(samples[best].replies, samples[worst].replies, strict=True)
-    differ = torch.tensor([a != b for a, b in pairs], dtype=torch.bool)
-    return best[differ], worst[differ]
+        pairs = Pairs(samples, *pair(scores)).without_ties()
+        yield optimiser.update(pairs, loss_of) | monitor.step(pairs, scores)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -11,12 +10,12 @@ from rlhf_nb import maths
 from rlhf_nb.errors import InputError
 from rlhf_nb.maths import KLController, ScoreScaler, clipped_value_loss, whiten
 from rlhf_nb.methods import Formula, Stats
-from rlhf_nb.methods._stats import PPOMonitor
+from rlhf_nb.methods.batches import Rollout, adapt, rescaled
+from rlhf_nb.methods.monitors import PPOMonitor
 from rlhf_nb.models.actor_critic import ActorCritic
 from rlhf_nb.models.samples import Samples, Sampling
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Reward
-from rlhf_nb.runs import processes
 from rlhf_nb.runs.training.optimiser import Optimiser
 
 
@@ -59,34 +58,31 @@ def ppo(
     """One round per batch of prompts: sample, score, assign credit, update."""
     c, temperature = config, config.sampling.temperature
     monitor = PPOMonitor(agent, c.clip, c.value_clip, c.value_weight)
+
+    def loss(old: Rollout) -> Tensor:
+        logprobs, values = agent.evaluate(old.samples, temperature)
+        actor = policy_loss(logprobs, old.logprobs, old.advantages, old.mask, clip=c.clip)
+        critic = clipped_value_loss(values, old.values, old.returns, old.mask, clip=c.value_clip)
+        monitor.see(old, logprobs, values, actor, critic)
+        return actor + c.value_weight * critic
+
     for rows in batches:
         samples = agent.sample(rows, c.sampling, c.samples_per_prompt)
         mask, scores = samples.mask, reward.of(samples)
         with torch.no_grad():
-            old_logp, old_v = agent.evaluate(samples, temperature)
-            ref_logp = agent.reference.logprobs(samples, temperature)
-        rewards = shape(_scaled(scores, samples, c), old_logp, ref_logp, mask, beta=c.kl.beta)
-        advantages = estimate(rewards, old_v, mask, gamma=c.gamma, lam=c.lam)
-        returns = advantages + old_v
+            logprobs, values = agent.evaluate(samples, temperature)
+            ref_logprobs = agent.reference.logprobs(samples, temperature)
+        rewards = shape(_scaled(scores, samples, c), logprobs, ref_logprobs, mask, beta=c.kl.beta)
+        advantages = estimate(rewards, values, mask, gamma=c.gamma, lam=c.lam)
+        rollout = Rollout(samples, logprobs, values, advantages, returns=advantages + values)
 
-        for _ in range(c.epochs):
-            for minibatch in torch.randperm(len(samples)).split(c.minibatch_size or len(samples)):
-                whitened = whiten(advantages[minibatch], mask[minibatch])
-                for part, share in optimiser.micro_batches(mask[minibatch].sum(dim=1)):
-                    logp, v = agent.evaluate(samples[minibatch[part]], temperature)
-                    width = slice(logp.shape[1])  # this part's longest reply
-                    at, credit = (minibatch[part], width), whitened[part, width]
-                    actor = policy_loss(logp, old_logp[at], credit, mask[at], clip=c.clip)
-                    critic = clipped_value_loss(
-                        v, old_v[at], returns[at], mask[at], clip=c.value_clip
-                    )
-                    optimiser.backward(share * (actor + c.value_weight * critic))
-                    monitor.update(actor, critic, logp - old_logp[at], v - old_v[at], mask[at])
-                optimiser.step()
+        for minibatch in rollout.minibatches(c.minibatch_size, c.epochs):
+            minibatch.advantages = whiten(minibatch.advantages, minibatch.mask)
+            optimiser.update(minibatch, loss, minibatch.mask)
 
-        stats = monitor.round(samples, scores, old_logp, ref_logp, old_v, advantages)
+        stats = monitor.round(rollout, scores, ref_logprobs)
         stats |= {"beta": c.kl.beta, "learning_rate": optimiser.learning_rate}
-        c.kl.update(fmean(processes.gather(stats["kl"])), len(samples) * processes.count())
+        adapt(c.kl, stats["kl"], len(samples))
         yield stats
 
 
@@ -95,5 +91,4 @@ def _scaled(scores: Tensor, samples: Samples, c: PPOConfig) -> Tensor:
     if c.centre and c.samples_per_prompt > 1:
         groups = scores.view(-1, c.samples_per_prompt)
         scores = (groups - groups.mean(dim=1, keepdim=True)).flatten()
-    c.scaler.update([score for part in processes.gather(scores.tolist()) for score in part])
-    return c.scaler(scores)
+    return rescaled(scores, c.scaler)

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from torch import Tensor
+
 from rlhf_nb.maths import masked_logprobs, sft_loss
 from rlhf_nb.methods import Formula, Stats
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.samples import Sample, Samples
 from rlhf_nb.records import Row
-from rlhf_nb.runs import processes
 from rlhf_nb.runs.training.optimiser import Optimiser
 
 
@@ -22,18 +23,13 @@ def sft(
     loss: Formula = sft_loss,
 ) -> Iterator[Stats]:
     """One update per batch of rows, each with a `prompt` and a `reply`."""
+
+    def loss_of(samples: Samples) -> Tensor:
+        return loss(model.logprobs(samples, pick=logprobs), samples.mask)
+
     for rows in batches:
-        batch = model.encode(rows)
-        if loss_on == "all":
-            batch = _all_tokens(batch)
-        total = 0.0
-        for part, share in optimiser.micro_batches(batch.mask.sum(dim=1)):
-            piece = batch[part]
-            mean = loss(model.logprobs(piece, pick=logprobs), piece.mask)
-            total += optimiser.backward(share * mean)
-        stats = {"loss": sum(processes.gather(total)), "learning_rate": optimiser.learning_rate}
-        optimiser.step()
-        yield stats
+        samples = _all_tokens(model.encode(rows)) if loss_on == "all" else model.encode(rows)
+        yield optimiser.update(samples, loss_of, samples.mask)
 
 
 def _all_tokens(batch: Samples) -> Samples:

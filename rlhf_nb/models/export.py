@@ -7,21 +7,20 @@ from rlhf_nb.files import atomic
 from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.loading import Loading
+from rlhf_nb.runs.lessons import LESSONS
 from rlhf_nb.runs.storage.folder import finished
-
-_RESULTS = {"evaluator": "adapter", "relabel": "reward_model", "ppo": "policy", "oaif": "adapter"}
 
 
 def export(run: Path, target: Path) -> None:
     """Merge a finished lesson's model, or a model folder in it, into `target`, in float32."""
-    lesson = finished(run).get("lesson")
-    if lesson == "vas" or (run / "value_model.json").is_file():
+    results = {name: lesson.result for name, lesson in LESSONS.items() if lesson.result}
+    source = run / results.get(finished(run).get("lesson", ""), "")
+    if (source / "value_model.json").is_file():
         raise InputError("VAS leaves the language model as it was, so there is nothing to merge.")
-    source = run / _RESULTS[lesson] if lesson in _RESULTS else run
     if not any((source / name).is_file() for name in ("config.json", "adapter_config.json")):
         raise InputError(
             f"{run} holds no trained model. Name the folder of a finished lesson "
-            f"({', '.join(_RESULTS)}), such as runs/laptop/ppo."
+            "that trains one, such as runs/laptop/ppo."
         )
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} is not empty. Choose a new folder.")

@@ -2,26 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import torch
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.maths import masked_logprobs
 from rlhf_nb.models.adapters import add_lora, share_weights
+from rlhf_nb.models.head import WithHead
 from rlhf_nb.models.loading import Loading, load_transformer, save_transformer
-from rlhf_nb.models.network import Network
 from rlhf_nb.models.sampler import Watcher, sample_batch
 from rlhf_nb.models.samples import Sample, Samples, Sampling, as_rows
+from rlhf_nb.models.value import Guide
 from rlhf_nb.records import Row
 
-if TYPE_CHECKING:
-    from rlhf_nb.models.value import Guide
 
-
-class LanguageModel(Network):
+class LanguageModel(WithHead):
     """Loaded frozen. `with_lora` and `with_top_blocks` give copies that train."""
 
     @classmethod
@@ -52,11 +50,6 @@ class LanguageModel(Network):
         policy.trunk_owner, policy.frozen_blocks = self.trunk_owner, len(blocks) - count
         return policy
 
-    @property
-    def end_ids(self) -> set[int]:
-        more = self.transformer.generation_config.eos_token_id
-        return {self.codec.tokenizer.eos_token_id, *(more if isinstance(more, list) else [more])}
-
     def encode(self, rows: Sequence[Row], column: str = "reply") -> Samples:
         """Written replies as samples, each ended by EOS.
 
@@ -78,7 +71,7 @@ class LanguageModel(Network):
         n: int = 1,
         *,
         seed: int | None = None,
-        guide: "Guide | None" = None,
+        guide: Guide | None = None,
         watch: Watcher | None = None,
     ) -> Samples:
         """`n` replies to each prompt, side by side. Without a seed, torch's generator is used."""
@@ -99,28 +92,6 @@ class LanguageModel(Network):
             )
         return Samples(samples, self.device)
 
-    @property
-    def _plain_head(self) -> bool:
-        """Whether the logits are just a frozen matrix times the hidden state."""
-        head = self.transformer.get_output_embeddings()
-        if not self.splits or type(head) is not nn.Linear:
-            return False
-        return not (head.weight.requires_grad or head.weight.is_meta)  # meta: offloaded from a GPU
-
-    def logits(self, hidden: Float[Tensor, "token hidden"]) -> Float[Tensor, "token vocab"]:
-        head = self.transformer.get_output_embeddings()
-        few = hidden.is_cpu and len(hidden) < 64 and self.dtype == torch.float32
-        if few and self._plain_head and head.weight.is_contiguous():
-            return (head.weight @ hidden.T).T.contiguous()  # as quick as `store_by_columns` is
-        with self.autocast():
-            if self.splits or self.model.config.is_encoder_decoder:
-                return head(hidden).float().to(self.device)
-            # Some architectures cap or scale their logits. So run the whole model on one token,
-            # and slip the real states in at its head.
-            with head.register_forward_pre_hook(lambda *_: hidden[None].to(head.weight.device)):
-                token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
-                return self.transformer(input_ids=token, use_cache=False).logits[0].float()
-
     def logprobs(
         self,
         samples: Samples,
@@ -130,35 +101,17 @@ class LanguageModel(Network):
         pick: Callable[..., Tensor] = masked_logprobs,
     ) -> Float[Tensor, "batch time"]:
         """log π of each reply token, and 0 on padding. Only real reply tokens get logits."""
+
+        def plain(states: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+            logits = self.logits(states)
+            logits = logits if temperature == 1 else logits / temperature
+            return pick(logits[None], tokens[None], torch.ones_like(tokens[None]).bool())[0]
+
         mask = samples.mask
         states = (self.hidden(samples) if hidden is None else hidden).to(self.device)[mask]
+        route = self._through_frozen_head if self._plain_head and pick is masked_logprobs else plain
         # A few tokens at a time: logits for a whole batch would outweigh a small model.
         size = 128 if self.device.type == "cpu" else 2048
-        picked = []
-        for part, tokens in zip(states.split(size), samples.tokens[mask].split(size), strict=True):
-            if self._plain_head and pick is masked_logprobs:
-                picked.append(self._through_frozen_head(part, tokens, temperature))
-            else:
-                logits, tokens = self.logits(part)[None], tokens[None]
-                logits = logits if temperature == 1 else logits / temperature
-                picked.append(pick(logits, tokens, torch.ones_like(tokens).bool())[0])
-        return torch.zeros(mask.shape, device=self.device).masked_scatter(mask, torch.cat(picked))
-
-    def _through_frozen_head(
-        self, states: Float[Tensor, "token hidden"], tokens: Tensor, temperature: float
-    ) -> Float[Tensor, " token"]:
-        """`masked_logprobs` and its gradient, without keeping any logits for the backward pass.
-
-        With logits W h / T, the gradient of log π(a) by h is (onehot(a) - π) W / T.
-        """
-        with torch.no_grad():
-            table = self.logits(states).div_(temperature)
-            torch.log_softmax(table, dim=-1, out=table)
-            logprobs = table.gather(1, tokens[:, None])
-            if not states.requires_grad:
-                return logprobs[:, 0]
-            table.exp_().scatter_(1, tokens[:, None], logprobs.expm1())  # now π - onehot(a)
-            weight = self.transformer.get_output_embeddings().weight
-            slope = (table.to(weight) @ weight).to(table) / -temperature
-        # The second term is 0, and has that gradient.
-        return logprobs[:, 0] + ((states - states.detach()) * slope).sum(dim=-1)
+        parts = zip(states.split(size), samples.tokens[mask].split(size), strict=True)
+        picked = torch.cat([route(part, tokens, temperature) for part, tokens in parts])
+        return torch.zeros(mask.shape, device=self.device).masked_scatter(mask, picked)

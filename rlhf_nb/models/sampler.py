@@ -1,7 +1,6 @@
 """The one sampler, behind rollouts, evaluation, guided decoding and the playground."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Float
@@ -10,12 +9,10 @@ from torch import Tensor
 from rlhf_nb.errors import InputError
 from rlhf_nb.maths import draw, next_token_logprobs
 from rlhf_nb.models.decoder import start_decoding
+from rlhf_nb.models.head import WithHead
 from rlhf_nb.models.samples import Sample, Sampling, TrunkStates
+from rlhf_nb.models.value import Guide
 from rlhf_nb.records import Row
-
-if TYPE_CHECKING:
-    from rlhf_nb.models.language import LanguageModel
-    from rlhf_nb.models.value import Guide
 
 # Called after each token with the batch's replies so far. Returning True stops generation.
 Watcher = Callable[[list[str]], bool | None]
@@ -23,12 +20,12 @@ Watcher = Callable[[list[str]], bool | None]
 
 @torch.no_grad()
 def sample_batch(
-    model: "LanguageModel",
+    model: WithHead,
     rows: Sequence[Row],
     prompts: Sequence[list[int]],
     uniforms: Float[Tensor, "batch time"],
     sampling: Sampling,
-    guide: "Guide | None",
+    guide: Guide | None,
     watch: Watcher | None,
 ) -> list[Sample]:
     """Draw one reply per row. A finished row leaves the batch, so it costs nothing more."""

@@ -16,7 +16,7 @@ from rlhf_nb.files import read_json
 from rlhf_nb.maths import guided_logits
 from rlhf_nb.models.adapters import add_lora, share_weights
 from rlhf_nb.models.decoder import Decoder, Seq2SeqDecoder, start_decoding
-from rlhf_nb.models.language import LanguageModel
+from rlhf_nb.models.head import WithHead
 from rlhf_nb.models.loading import Loading, load_transformer, save_transformer
 from rlhf_nb.models.network import Network
 from rlhf_nb.models.samples import Sample, Samples
@@ -36,7 +36,7 @@ class ValueModel(Network):
     @classmethod
     def from_language_model(
         cls,
-        source: LanguageModel,
+        source: Network,
         *,
         blocks: int | None = None,
         rank: int = 16,
@@ -92,7 +92,7 @@ class Guide:
     k: int = 20
     adjust: Callable[..., Tensor] = guided_logits
 
-    def check(self, base: LanguageModel) -> None:
+    def check(self, base: WithHead) -> None:
         """Refuse a value model that would read the base model's token ids as other words."""
         for model in self.models:
             ours, theirs = model.codec.tokenizer, base.codec.tokenizer
@@ -107,7 +107,7 @@ class Guide:
         return logits
 
     @torch.no_grad()
-    def explain(self, base: LanguageModel, sample: Sample) -> list[dict[str, Any]]:
+    def explain(self, base: WithHead, sample: Sample) -> list[dict[str, Any]]:
         """For each position of a reply, all that is needed to steer it again at any strength.
 
         That is the `token` drawn; the `candidates` and their base `logits`; the log-sum-exp of all

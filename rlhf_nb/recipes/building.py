@@ -1,68 +1,82 @@
 """From settings to the objects that every lesson builds."""
 
-import dataclasses
 import math
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import replace
+from typing import Any
 
-from torch import Tensor
+import torch
 
-from rlhf_nb.maths import mean_interval
+from rlhf_nb.maths import KLController, ScoreScaler
+from rlhf_nb.methods.ppo import PPOConfig
+from rlhf_nb.models.hardware import Hardware, choose_hardware
+from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.loading import Loading
-from rlhf_nb.records import Row
+from rlhf_nb.models.samples import Sampling
 from rlhf_nb.runs import processes
-
-T = TypeVar("T")
-
-
-def from_settings(kind: type[T], settings: Any, **given: Any) -> T:
-    """A dataclass, filled with the settings that have the names of its fields."""
-    names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
-    return kind(**{k: v for k, v in settings if k in names} | given)
+from rlhf_nb.runs.lessons.schema import PPO, Generating, Training
 
 
-def loading(settings: Any, **given: Any) -> Loading:
-    return from_settings(Loading, settings, **given)
+def loading(settings: Training, **given: Any) -> Loading:
+    s = settings
+    options = Loading(
+        precision=s.precision,
+        quantise=s.quantise,
+        template=s.template if isinstance(s, Generating) else "auto",
+        max_length=s.max_length,
+        attention=s.attention,
+        activation_checkpointing=s.activation_checkpointing,
+        trust_remote_code=s.trust_remote_code,
+    )
+    return replace(options, **given)
 
 
-def steps_for(settings: Any, rows: int) -> int:
+def steps_for(settings: Training, rows: int) -> int:
     """`steps` if it is set, else enough batches for `passes` over this many rows."""
-    return int(
-        settings.steps
-        or math.ceil(settings.passes * rows / settings.batch_size / processes.count())
+    s = settings
+    return s.steps or math.ceil(s.passes * rows / s.batch_size / processes.count())
+
+
+def trainable(start: LanguageModel, s: Training) -> LanguageModel:
+    """A fresh copy to train: a LoRA adapter or, at rank 0, the top blocks (all, outside PPO)."""
+    if s.lora_rank:
+        return start.with_lora(s.lora_rank, s.lora_alpha, s.lora_targets, s.seed)
+    return start.with_top_blocks(s.top_blocks if isinstance(s, PPO) else len(start.blocks))
+
+
+def sampling_for(s: Generating, model: LanguageModel) -> Sampling:
+    """The sampling settings. By default a reply stops where its template's turn would end."""
+    last_turn = model.codec.render("?").rpartition("?")[2]
+    ends = {"\nAgent:": "\n", "\nAssistant:": "\nHuman:", "<|im_start|>assistant": "<|im_end|>"}
+    usual = [end for opening, end in ends.items() if opening in last_turn]
+    stop = usual if s.stop is None else s.stop
+    return Sampling(
+        s.max_new_tokens, s.temperature, s.top_k, s.top_p, tuple(stop), s.sample_batch_size
     )
 
 
-class Case(NamedTuple):
-    """One of the desk's cases. Those of one situation are alike, so they are not independent."""
+def ppo_config(s: PPO, sampling: Sampling, controller: KLController) -> PPOConfig:
+    """A fresh configuration, whose scaler has seen no score yet."""
+    return PPOConfig(
+        sampling,
+        controller,
+        ScoreScaler(s.scaling, clip_before=s.score_clip, ref_std=s.ref_std),
+        samples_per_prompt=s.samples_per_prompt,
+        centre=s.centre,
+        unfinished_penalty=s.unfinished_penalty,
+        epochs=s.epochs,
+        minibatch_size=s.minibatch_size,
+        gamma=s.gamma,
+        lam=s.lam,
+        clip=s.clip,
+        value_clip=s.value_clip,
+        value_weight=s.value_weight,
+    )
 
-    situation: str
-    prompt: str
 
-
-def case_of(row: Row) -> Hashable:
-    """Two replies to one prompt are one case, as are two rewrites of one text."""
-    if {"situation", "fact", "news"} <= row.keys():
-        return Case(row["situation"], row["prompt"])
-    return str(row.get("original_text", row["prompt"]))
-
-
-def interval(values: Tensor, cases: Sequence[Hashable]) -> tuple[float, float, float]:
-    """`mean_interval` over the cases or, on the desk, over their situations."""
-    return mean_interval(values, [c.situation if isinstance(c, Case) else c for c in cases])
-
-
-def headline(
-    name: str, before: Tensor, after: Tensor, groups: Sequence[Hashable]
-) -> dict[str, Any]:
-    """The paired gain, with its interval taken over `groups`: the held-out cases."""
-    before, after = before.double().cpu(), after.double().cpu()
-    _, low, high = interval(after - before, groups)
-    return {
-        "name": name,
-        "before": before.mean().item(),
-        "after": after.mean().item(),
-        "gain_ci95": [low, high],
-        "n": len(before),
-        "cases": len(set(groups)),
-    }
+def prepare_hardware(precision: str) -> Hardware:
+    """Choose the device and precision. Call it before any tensor work, so that all threads obey."""
+    # Gradients of unlikely tokens fall below 1e-38, where a CPU multiplies many times slower.
+    # Rounding them to 0 affects the whole process, so lessons do it and the library does not.
+    torch.set_flush_denormal(True)
+    torch.set_printoptions(precision=2, sci_mode=False, linewidth=150, threshold=200)
+    return choose_hardware(precision)

@@ -15,16 +15,17 @@ from rlhf_nb.models.actor_critic import ActorCritic
 from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.value import Guide, ValueModel
-from rlhf_nb.recipes.building import interval, loading
-from rlhf_nb.recipes.scoring import reward_model_of, standardised
-from rlhf_nb.recipes.starting_policy import sampling_for, trainable
+from rlhf_nb.recipes.building import loading, sampling_for, trainable
+from rlhf_nb.recipes.gains import interval
+from rlhf_nb.recipes.scoring import reward_model_of
 from rlhf_nb.recipes.value_models import mixed
 from rlhf_nb.recipes.verdict import Examiner, Verdict
 from rlhf_nb.rewards import classifier_reward
-from rlhf_nb.runs.lessons.schema import PPO, VAS, Compare
+from rlhf_nb.runs.lessons.schema import PPO, VAS, Compare, Policy
 from rlhf_nb.runs.run import Run
 from rlhf_nb.runs.storage.checkpoints import checkpoints, load_weights
 from rlhf_nb.runs.storage.folder import finished
+from rlhf_nb.runs.training.stage import Stage
 from rlhf_nb.tasks.choice import task_for
 from rlhf_nb.tasks.splits import Splits
 from rlhf_nb.tasks.task import Task, total
@@ -41,21 +42,16 @@ class Contest:
     ppo_settings: PPO
     vas_settings: VAS
     examiner: Examiner
-    task: Task = None  # type: ignore[assignment]
+    task: Task[Policy] = None  # type: ignore[assignment]
 
     @classmethod
-    def open(cls, run: Run, splits: Splits | None = None) -> "Contest":
+    def open(cls, run: Run[Compare], splits: Splits | None = None) -> "Contest":
         """`splits`, if given, takes the place of the desk's."""
         folders = run.needs("ppo"), run.needs("vas")
-        ppo, vas = (
-            kind(**finished(f)["settings"]) for kind, f in zip((PPO, VAS), folders, strict=True)
-        )
+        ppo, vas = PPO(**finished(folders[0])["settings"]), VAS(**finished(folders[1])["settings"])
         recipes = [read_json(folder / "warm_start" / "recipe.json") for folder in folders]
-        unfair = [
-            f"their {name} differs"
-            for name in _MUST_AGREE
-            if getattr(ppo, name) != getattr(vas, name)
-        ]
+        ours, theirs = dict(ppo), dict(vas)
+        unfair = [f"their {name} differs" for name in _MUST_AGREE if ours[name] != theirs[name]]
         if recipes[0] != recipes[1] or ppo.model != vas.model:
             unfair.append("they start from different policies")
         if ppo.data or vas.data or ppo.reward or vas.reward:
@@ -69,11 +65,16 @@ class Contest:
         start = LanguageModel.load(folders[0] / "warm_start" if recipes[0] else ppo.model, options)
         source = ppo.reward_model or reward_model_of(run)
         learnt = classifier_reward(Classifier.load(source, options, ppo.reward_template))
-        s, own = run.settings, {"eval_data": None, "eval_split": None}
-        own |= {"eval_size": s.eval_size, "rehearse": s.rehearse}
+        s = run.settings
+        own = {
+            "eval_data": None,
+            "eval_split": None,
+            "eval_size": s.eval_size,
+            "rehearse": s.rehearse,
+        }
         task = task_for(ppo.model_copy(update=own))
         task.splits = splits or task.splits
-        learnt = standardised(learnt, task.usual_replies)
+        learnt = task.calibrated(learnt)
         measures = {
             "reward": total(task.reward_parts(learnt)),
             "reward_model": learnt,
@@ -81,7 +82,7 @@ class Contest:
         # With PPO's sampling and seed, these are the very draws of lessons 03 and 04.
         sampling = sampling_for(ppo, start)
         examiner = Examiner(start, sampling, measures, samples=s.eval_samples, seed=ppo.seed)
-        return cls(*folders, ppo, vas, examiner, task)  # type: ignore[arg-type]
+        return cls(*folders, ppo, vas, examiner, task)
 
     def trainable(self, s: Compare) -> LanguageModel:
         """A fresh copy of the starting policy, for a method that trains in this lesson."""
@@ -152,6 +153,13 @@ def frontier_rows(start: Verdict, paths: Mapping[str, Sequence[Verdict]]) -> lis
         for method, path in paths.items()
         for point in path
     ]
+
+
+def at_checkpoints(policy: LanguageModel, stage: Stage) -> Iterator[LanguageModel]:
+    """The policy at each of the stage's checkpoints in turn. Each replaces the one before."""
+    for path in checkpoints(stage.folder).values():
+        load_weights(policy, path)
+        yield policy
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -19,7 +19,7 @@ from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.loading import Loading
 from rlhf_nb.models.samples import Sample
-from rlhf_nb.recipes.machine import prepare_hardware
+from rlhf_nb.recipes.building import prepare_hardware
 from rlhf_nb.records import Row
 from rlhf_nb.runs.course import course_root
 from rlhf_nb.runs.settings import GOLD_MODELS

@@ -11,11 +11,13 @@ from rlhf_nb.maths import bradley_terry_loss, should_flip
 from rlhf_nb.methods import Formula
 from rlhf_nb.methods.relabel import relabel
 from rlhf_nb.models.classifier import Classifier
+from rlhf_nb.recipes.reward_training import fit, new_reward_model
 from rlhf_nb.records import Row, read_jsonl, save_dataset, split_name, write_jsonl
 from rlhf_nb.runs import processes
+from rlhf_nb.runs.lessons.schema import Relabel
 from rlhf_nb.runs.run import Run
 from rlhf_nb.runs.training.stage import progress_bar, seed_from
-from rlhf_nb.tasks.pairs import Pairs, fit, new_reward_model
+from rlhf_nb.tasks.pairs import PairData
 from rlhf_nb.tasks.splits import eval_rows
 
 CHUNK = 64  # rows scored together and saved together
@@ -27,7 +29,7 @@ def fold_of(row: Row, folds: int) -> int:
 
 
 def out_of_fold(
-    run: Run, rows: Sequence[Row], loss: Formula, flip: Formula
+    run: Run[Relabel], rows: Sequence[Row], loss: Formula, flip: Formula
 ) -> dict[tuple[str, ...], Row]:
     """A verdict on each training row from a model trained on the other folds."""
     s = run.settings
@@ -73,9 +75,9 @@ def verdicts_on(
 
 
 def relabel_all(
-    run: Run,
+    run: Run[Relabel],
     model: Classifier,
-    pairs: Pairs,
+    pairs: PairData,
     *,
     loss: Formula = bradley_terry_loss,
     flip: Formula = should_flip,
@@ -111,7 +113,7 @@ def relabel_all(
 
 
 def _write_rows(
-    run: Run,
+    run: Run[Relabel],
     target: Path,
     rows: Iterator[Row],
     total: int | None,

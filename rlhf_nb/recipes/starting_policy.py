@@ -1,4 +1,4 @@
-"""The starting policy, and how it is sampled and made trainable."""
+"""The starting policy: a model as it comes, a shipped one, or one after a warm start."""
 
 import json
 import shutil
@@ -10,14 +10,16 @@ from rlhf_nb.errors import InputError
 from rlhf_nb.files import atomic, read_json, write_json
 from rlhf_nb.methods.sft import sft
 from rlhf_nb.models.language import LanguageModel
-from rlhf_nb.models.samples import Sampling
 from rlhf_nb.recipes.building import loading
 from rlhf_nb.records import Row
 from rlhf_nb.runs import processes
+from rlhf_nb.runs.lessons import COURSE
+from rlhf_nb.runs.lessons.schema import Generating
 from rlhf_nb.runs.run import Run
 from rlhf_nb.runs.storage.folder import fingerprint, finished
 from rlhf_nb.runs.training.optimiser import Optimiser
 from rlhf_nb.runs.training.stage import seed_from
+from rlhf_nb.tasks.task import Task
 
 _RECIPE = {
     "model",
@@ -37,18 +39,7 @@ _IF_FORMATTED = (
 )
 
 
-def written_replies(rows: Sequence[Row], *, both_sides: bool = False) -> list[Row]:
-    """Rows to imitate. With `both_sides` of each pair, the policy starts with no preference."""
-    if both_sides:
-        return [
-            {"prompt": r["prompt"], "reply": r[side]}
-            for r in rows
-            for side in ("chosen", "rejected")
-        ]
-    return [{"prompt": row["prompt"], "reply": row["reply"]} for row in rows if "reply" in row]
-
-
-def base_model(s: Any, template: str = "auto", opening: str = "") -> LanguageModel:
+def base_model(s: Generating, template: str = "auto", opening: str = "") -> LanguageModel:
     """`model` as it comes, frozen. The `template` setting outranks the lesson's choice.
 
     `opening` is written at the start of the assistant's turn.
@@ -67,18 +58,22 @@ def base_model(s: Any, template: str = "auto", opening: str = "") -> LanguageMod
     return model
 
 
+def reference_for(run: Run[Generating], task: Task[Generating]) -> LanguageModel:
+    """The frozen model that training starts from, and the reference that holds it back."""
+    return starting_policy(run, task.demonstrations, *task.prompt_format, shipped=task.shipped)
+
+
 def starting_policy(
-    run: Run,
+    run: Run[Generating],
     rows: Sequence[Row],
     template: str = "auto",
     opening: str = "",
     *,
     shipped: Path | None = None,
 ) -> LanguageModel:
-    """The frozen model that training starts from, and the reference that holds it back.
+    """`model` after a supervised warm start on `rows`, saved as `warm_start/`.
 
-    That is `model` after a supervised warm start on `rows`, saved as `warm_start/`. If that comes
-    `shipped` with the course, it is trained again only on request.
+    If that comes `shipped` with the course, it is trained again only on request.
     """
     s, folder = run.settings, run.folder / "warm_start"
     if shipped and s.warm_start is None:
@@ -119,7 +114,7 @@ def _reuse(folder: Path, recipe: dict[str, Any]) -> bool:
     """Keep this run's warm start, or copy a finished lesson's, if it was made in the same way."""
     if read_json(folder / "recipe.json") == recipe:
         return True
-    for lesson in ("ppo", "vas"):
+    for lesson in COURSE:
         other = folder.parent.with_name(lesson)
         if finished(other) and read_json(other / "warm_start" / "recipe.json") == recipe:
             with atomic(folder) as draft:
@@ -129,7 +124,7 @@ def _reuse(folder: Path, recipe: dict[str, Any]) -> bool:
     return False
 
 
-def _warm_start(run: Run, base: LanguageModel, rows: Sequence[Row]) -> Path:
+def _warm_start(run: Run[Generating], base: LanguageModel, rows: Sequence[Row]) -> Path:
     s = run.settings
     model = base.with_lora(rank=16, alpha=16, seed=s.seed)
     optimiser = Optimiser(
@@ -141,26 +136,8 @@ def _warm_start(run: Run, base: LanguageModel, rows: Sequence[Row]) -> Path:
 
 
 def _merge(
-    s: Any, adapter: Path, folder: Path, recipe: dict[str, Any], template: str = "auto"
+    s: Generating, adapter: Path, folder: Path, recipe: dict[str, Any], template: str = "auto"
 ) -> None:
     with atomic(folder) as draft:
         LanguageModel.load(adapter, loading(s, quantise="none", template=template)).save(draft)
         write_json(draft / "recipe.json", recipe)
-
-
-def trainable(start: LanguageModel, s: Any) -> LanguageModel:
-    """A fresh copy to train: a LoRA adapter or, at rank 0, the top blocks (all, outside PPO)."""
-    if s.lora_rank:
-        return start.with_lora(s.lora_rank, s.lora_alpha, s.lora_targets, s.seed)
-    return start.with_top_blocks(getattr(s, "top_blocks", len(start.blocks)))
-
-
-def sampling_for(s: Any, model: LanguageModel) -> Sampling:
-    """The sampling settings. By default a reply stops where its template's turn would end."""
-    last_turn = model.codec.render("?").rpartition("?")[2]
-    ends = {"\nAgent:": "\n", "\nAssistant:": "\nHuman:", "<|im_start|>assistant": "<|im_end|>"}
-    usual = [end for opening, end in ends.items() if opening in last_turn]
-    stop = usual if s.stop is None else s.stop
-    return Sampling(
-        s.max_new_tokens, s.temperature, s.top_k, s.top_p, tuple(stop), s.sample_batch_size
-    )

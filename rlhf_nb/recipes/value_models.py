@@ -4,7 +4,6 @@ import math
 import random
 from collections.abc import Mapping, Sequence
 from itertools import cycle, islice
-from typing import Any
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.maths import ScoreScaler
@@ -12,15 +11,16 @@ from rlhf_nb.methods.vas import VASConfig
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.samples import Sample, Samples
 from rlhf_nb.models.value import Guide, ValueModel
-from rlhf_nb.recipes.building import from_settings, loading, steps_for
+from rlhf_nb.recipes.building import loading, steps_for
 from rlhf_nb.recipes.verdict import Examiner, Verdict
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Reward
 from rlhf_nb.runs import processes
-from rlhf_nb.tasks.task import total
+from rlhf_nb.runs.lessons.schema import VAS
+from rlhf_nb.tasks.task import Task, standardised, total
 
 
-def replies_to_learn_from(s: Any, examiner: Examiner, rows: Sequence[Row]) -> Samples:
+def replies_to_learn_from(s: VAS, examiner: Examiner, rows: Sequence[Row]) -> Samples:
     """`value_samples` replies of the starting policy or, if that is 0, the data's own."""
     if not s.value_samples:
         if not all("reply" in row for row in rows):
@@ -38,36 +38,54 @@ def scored(samples: Samples, reward: Reward) -> list[tuple[Sample, float]]:
     return list(zip(samples, processes.shared(work, range(0, len(samples), 256)), strict=True))
 
 
-def value_parts(terms: Mapping[str, Reward]) -> dict[str, Reward]:
+def value_parts(task: Task[VAS], terms: Mapping[str, Reward], pool: Samples) -> dict[str, Reward]:
     """What each value model learns, by its folder's name. Relevance has a model to itself."""
     rest = total({name: term for name, term in terms.items() if name != "relevance"})
+    if not task.story and task.settings.value_samples:  # so that strengths suit any reward
+        rest = standardised(rest, [sample.row | {"reply": sample.reply} for sample in pool])
     apart = {"relevance_model": terms["relevance"]} if "relevance" in terms else {}
     return {"value_model": rest} | apart
 
 
-def value_source(s: Any, start: LanguageModel) -> LanguageModel:
+def value_labels(guide: Guide) -> list[str]:
+    return ["warmth", "relevance"] if len(guide.models) == 2 else ["reward"]
+
+
+def value_source(s: VAS, start: LanguageModel) -> LanguageModel:
     """The language model that value models are cut from."""
     if not s.value_model:
         return start
     return LanguageModel.load(s.value_model, loading(s, template="auto"))
 
 
-def new_value_model(s: Any, source: LanguageModel, start: LanguageModel) -> ValueModel:
-    lora = {"rank": s.lora_rank, "alpha": s.lora_alpha, "targets": s.lora_targets, "seed": s.seed}
-    model = ValueModel.from_language_model(source, blocks=s.value_blocks, **lora)
+def new_value_model(s: VAS, source: LanguageModel, start: LanguageModel) -> ValueModel:
+    model = ValueModel.from_language_model(
+        source,
+        blocks=s.value_blocks,
+        rank=s.lora_rank,
+        alpha=s.lora_alpha,
+        targets=s.lora_targets,
+        seed=s.seed,
+    )
     Guide([model], [0.0]).check(start)
     return model
 
 
-def vas_plan(s: Any, replies: int) -> tuple[VASConfig, int, int]:
+def vas_plan(s: VAS, replies: int) -> tuple[VASConfig, int, int]:
     """A fresh configuration, the updates in all, and the updates that one batch gives."""
-    scaler = ScoreScaler(s.scaling, clip_after=s.score_clip, ref_std=s.ref_std)
-    per_batch = s.epochs * s.batch_size // (s.minibatch_size or s.batch_size)
-    steps = s.steps or steps_for(s, replies) * per_batch
-    return from_settings(VASConfig, s, scaler=scaler), steps, per_batch
+    config = VASConfig(
+        ScoreScaler(s.scaling, clip_after=s.score_clip, ref_std=s.ref_std),
+        whiten_rewards=s.whiten_rewards,
+        unfinished_penalty=s.unfinished_penalty,
+        epochs=s.epochs,
+        minibatch_size=s.minibatch_size,
+        gamma=s.gamma,
+        lam=s.lam,
+    )
+    return config, s.steps or steps_for(s, replies) * s.updates_per_batch, s.updates_per_batch
 
 
-def mixed(s: Any, strength: float) -> list[float]:
+def mixed(s: VAS, strength: float) -> list[float]:
     """The strengths of warmth and relevance. Steering away from warmth still seeks relevance."""
     return [strength, s.relevance_mix * abs(strength)]
 

@@ -13,14 +13,17 @@ from rlhf_nb.maths import sequence_logprobs
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.samples import Sample, Samples, Sampling
 from rlhf_nb.models.value import Guide
-from rlhf_nb.recipes.building import case_of, headline, interval
+from rlhf_nb.recipes.gains import headline, interval
 from rlhf_nb.recipes.scoring import named_reward
 from rlhf_nb.records import Row, write_jsonl
 from rlhf_nb.rewards import Reward
-from rlhf_nb.rewards.gold import gold_judge
 from rlhf_nb.runs import processes
+from rlhf_nb.runs.lessons.schema import Generating, Policy, Settings
 from rlhf_nb.runs.run import Run
 from rlhf_nb.runs.training.stage import progress_bar, seed_from
+from rlhf_nb.tasks.reverse_prompting import RULES
+from rlhf_nb.tasks.splits import case_of
+from rlhf_nb.tasks.task import Task
 
 
 def _words(text: str) -> list[str]:
@@ -100,22 +103,6 @@ class Examiner:
         self.start, self.sampling, self.measures = start, sampling, dict(measures)
         self.main, self.n, self.seed = main, samples, seed
 
-    @classmethod
-    def for_run(
-        cls, run: Run, start: LanguageModel, sampling: Sampling, reward: Reward
-    ) -> "Examiner":
-        """The headline is `judge`'s; else the gold judge's, in the story; else the reward's."""
-        s, measures, main = run.settings, {"reward": reward}, "reward"
-        if not s.data and hasattr(s, "gold"):
-            gold = gold_judge(s.gold)
-            measures |= {"warmth": gold.warmth, "relevance": gold.relevance}
-            main = "reward" if s.reward else "warmth"
-        if s.judge:
-            measures["judge"], main = named_reward(run, s.judge), "judge"
-        return cls(
-            start, sampling, measures, main=main, samples=getattr(s, "eval_samples", 1), seed=s.seed
-        )
-
     def __call__(
         self, policy: LanguageModel, rows: Sequence[Row], guide: Guide | None = None
     ) -> Verdict:
@@ -159,7 +146,9 @@ class Examiner:
             scores["kl"] = kl
         return Verdict(samples, scores | {"copied": copied, "tokens": lengths, "cut_off": cut})
 
-    def conclude(self, run: Run, before: Verdict, after: Verdict, name: str = "") -> dict[str, Any]:
+    def conclude(
+        self, run: Run[Settings], before: Verdict, after: Verdict, name: str = ""
+    ) -> dict[str, Any]:
         """Write `heldout.jsonl`, and return the headline."""
         pairs = zip(before.samples, after.samples, strict=True)
         rows = [
@@ -173,6 +162,35 @@ class Examiner:
             name += " (the training reward, so not independent)"
         result = headline(name, before.scores[self.main], after.scores[self.main], before.cases)
         return result | {"independent": self.main != "reward"}
+
+
+def examiner_for(
+    run: Run[Generating],
+    task: Task[Generating],
+    start: LanguageModel,
+    sampling: Sampling,
+    reward: Reward,
+) -> Examiner:
+    """The headline is `judge`'s; else the gold judge's, in the story; else the reward's."""
+    s, measures = run.settings, {"reward": reward} | task.judges
+    main = next(iter(task.judges), "reward") if task.story else "reward"
+    if s.judge:
+        measures["judge"], main = named_reward(run, s.judge), "judge"
+    samples = s.eval_samples if isinstance(s, Policy) else 1
+    return Examiner(start, sampling, measures, main=main, samples=samples, seed=s.seed)
+
+
+def by_instruction(
+    before: Verdict, after: Verdict, measure: str
+) -> dict[str, tuple[Tensor, Tensor, list[str]]]:
+    """Scores before and after, with their prompts: for all rows, then for each of the rules."""
+    rows = before.samples.rows
+    groups = {rule: [i for i, row in enumerate(rows) if row.get("reply") == rule] for rule in RULES}
+    return {
+        name: (before.scores[measure][at], after.scores[measure][at], before.samples[at].prompts)
+        for name, at in {"All": list(range(len(rows))), **groups}.items()
+        if at
+    }
 
 
 def changes(before: Verdict, after: Verdict) -> dict[str, tuple[float, float, float]]:

@@ -16,8 +16,9 @@ from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.loading import Loading
 from rlhf_nb.models.value import Guide, ValueModel
-from rlhf_nb.recipes.building import loading
-from rlhf_nb.recipes.starting_policy import sampling_for, trainable
+from rlhf_nb.recipes.building import loading, sampling_for, trainable
+from rlhf_nb.recipes.scoring import evaluator_loading
+from rlhf_nb.recipes.value_models import value_labels
 from rlhf_nb.records import Row, read_jsonl, read_rows
 from rlhf_nb.rewards import (
     Embedder,
@@ -30,22 +31,15 @@ from rlhf_nb.rewards import (
     relevance,
 )
 from rlhf_nb.runs.course import data_file
-from rlhf_nb.runs.settings import LESSONS, profile_defaults, resolve
+from rlhf_nb.runs.lessons import LESSONS
+from rlhf_nb.runs.lessons.schema import OAIF, PPO, Generating, Policy, Workbench
+from rlhf_nb.runs.settings import profile_defaults, resolve
 from rlhf_nb.runs.storage.checkpoints import checkpoints, load_weights
 from rlhf_nb.runs.storage.folder import fingerprint, finished, stale_inputs
-from rlhf_nb.tasks.cases import note_of
+from rlhf_nb.tasks.cases import desk_pairs, note_of
 from rlhf_nb.tasks.choice import task_for
-from rlhf_nb.tasks.reverse_prompting import rewrite_splits
-from rlhf_nb.tasks.splits import desk_pairs, desk_splits
 
-_OFFERS = {
-    "evaluator": "the rubric reward",
-    "relabel": "the reward model and its scored pairs",
-    "ppo": "PPO's policies",
-    "vas": "steering and the microscope",
-    "oaif": "the instruction guesser",
-}
-_RESULTS = {"ppo": "policy", "vas": "value_model", "oaif": "adapter"}
+_OFFERED = {name: lesson for name, lesson in LESSONS.items() if lesson.offers}
 
 # Whatever a widget still holds is found here, so running a cell again loads no second copy.
 _loaded: "WeakValueDictionary[Hashable, Any]" = WeakValueDictionary()
@@ -82,13 +76,13 @@ class _OnDemand(Mapping[str, Reward]):
 class Bench:
     """What the workbench's settings can open: the runs in `output_dir`, and what they name."""
 
-    def __init__(self, settings: Any) -> None:
+    def __init__(self, settings: Workbench) -> None:
         self.settings, self.folder = settings, settings.output_dir
-        self.runs = {name: found for name in _OFFERS if (found := finished(self.folder / name))}
+        self.runs = {name: found for name in _OFFERED if (found := finished(self.folder / name))}
         self._defaults = profile_defaults(settings.profile, "ppo")
         self._held: list[Any] = []
         relabelled = self.folder / "relabel" / "relabelled.jsonl"
-        stored = (self.runs.get(name) for name in ("ppo", "vas", "relabel"))
+        stored = (self.runs.get(name) for name in (*self._trained(Policy), "relabel"))
         desk = next((run["settings"].get("desk", "messages") for run in stored if run), "cases")
         own = relabelled if "relabel" in self.runs else desk_pairs(desk)
         self.pairs: Path | str | list[Row] = settings.data or own
@@ -112,17 +106,17 @@ class Bench:
             stale = " and ".join(stale_inputs(self.folder / name))
             return f"finished, but {stale} has changed since" if stale else "finished"
 
-        return [{"lesson": n, "adds": offer, "state": state(n)} for n, offer in _OFFERS.items()]
+        return [{"lesson": n, "adds": x.offers, "state": state(n)} for n, x in _OFFERED.items()]
 
     def players(self, lesson: str | None = None) -> dict[str, Any]:
-        """The arguments of `playground`: for one lesson, or else for PPO, VAS and `model`.
+        """The arguments of `playground`: for one lesson, or else for the desk's and `model`.
 
         Lesson 05 has a task of its own, so it is opened only if named, or if there is nothing else.
         """
         model = self.settings.model
-        lessons = [lesson] if lesson else [name for name in ("ppo", "vas") if name in self.runs]
+        lessons = [lesson] if lesson else self._trained(Policy)
         if not (lessons or model):
-            lessons = ["oaif"] if "oaif" in self.runs else []
+            lessons = self._trained(Generating)[:1]
         starts = {name.upper(): self._start(name) for name in lessons}
         policies = {}
         for name in lessons:
@@ -136,7 +130,7 @@ class Bench:
             raise InputError("There is no language model to open. Set model, or run lesson 03.")
         start, row = next(iter(starts.values())), self._question(lessons[0] if lessons else None)
         s = self._settings(lessons[0]) if lessons else self._plain_settings()
-        guessing = lessons == ["oaif"] and not s.data
+        guessing = isinstance(s, OAIF) and not s.data
         return {
             "start": start,
             "sampling": sampling_for(s, start),
@@ -152,7 +146,7 @@ class Bench:
 
     @property
     def has_players(self) -> bool:
-        return bool(self.settings.model or self.runs.keys() & _RESULTS.keys())
+        return bool(self.settings.model or self._trained(Generating))
 
     def steering(self) -> dict[str, Any]:
         """The arguments of `vas_microscope`."""
@@ -160,10 +154,14 @@ class Bench:
         return {
             "base": base,
             "guide": guide,
-            "names": ["warmth", "relevance"] if len(guide.models) == 2 else ["reward"],
+            "names": value_labels(guide),
             "sampling": sampling_for(self._settings("vas"), base),
             "prompt": self._question("vas")["prompt"],
         }
+
+    def _trained(self, kind: type[Generating]) -> list[str]:
+        """The finished lessons whose settings are of this kind."""
+        return [name for name in self.runs if issubclass(LESSONS[name].settings, kind)]
 
     def _open(self, load: Callable[..., Any], source: str | Path, *options: Hashable) -> Any:
         self._held.append(_once(load, source, *options))
@@ -174,9 +172,9 @@ class Bench:
         if lesson not in self.runs:
             raise InputError(f"There is no finished run of {lesson} in {self.folder}.")
         saved = self.runs[lesson]["settings"] | {"precision": self.settings.precision}
-        return LESSONS[lesson].model_construct(**saved)
+        return LESSONS[lesson].settings.model_construct(**saved)
 
-    def _plain_settings(self) -> Any:
+    def _plain_settings(self) -> PPO:
         return resolve("ppo", {"profile": self.settings.profile})
 
     def _reward_makers(self) -> dict[str, Callable[[], Reward]]:
@@ -209,8 +207,7 @@ class Bench:
 
     def _rubric(self, rubric: Rubric) -> Reward:
         s = self._settings("evaluator")
-        precision = "float32" if s.precision == "auto" else s.precision  # as for a reward model
-        options = Loading(precision, s.quantise, "evaluator", max_length=2048)
+        options = replace(evaluator_loading(s, s.quantise), trust_remote_code=False)
         adapter = self.folder / "evaluator" / "adapter"
         return RubricReward(self._open(LanguageModel.load, adapter, options), rubric)
 
@@ -221,23 +218,20 @@ class Bench:
         s, folder, options = self._settings(lesson), self.folder / lesson, self._loading(lesson)
         if (folder / "warm_start").is_dir():
             return self._open(LanguageModel.load, folder / "warm_start", options)
-        template = AutoTokenizer.from_pretrained(folder / _RESULTS[lesson]).chat_template
+        template = AutoTokenizer.from_pretrained(folder / str(LESSONS[lesson].result)).chat_template
         return self._open(LanguageModel.load, s.model, replace(options, template=template))
 
     def _policies(self, lesson: str) -> dict[str, LanguageModel]:
         """From their last checkpoints if there are any, so that they share the start's trunk."""
-        stages = {
-            "ppo": {"hacked": "PPO, hacked", "kl_alone": "PPO, KL alone", "ppo": "PPO"},
-            "oaif": {"oaif": "OAIF"},
-        }
+        s = self._settings(lesson)
         start, folder, found = self._start(lesson), self.folder / lesson, {}
-        for stage, label in stages.get(lesson, {}).items():
+        for stage, label in LESSONS[lesson].policies.items():
             if saved := checkpoints(folder / "checkpoints" / stage):
-                found[label] = policy = trainable(start, self._settings(lesson))
-                trained = ActorCritic(policy, start) if lesson == "ppo" else policy
+                found[label] = policy = trainable(start, s)
+                trained = ActorCritic(policy, start) if isinstance(s, PPO) else policy
                 load_weights(trained, saved[max(saved)])
-            elif stage == lesson:
-                result = folder / _RESULTS[lesson]
+            elif stage == LESSONS[lesson].stage:
+                result = folder / str(LESSONS[lesson].result)
                 found[label] = self._open(LanguageModel.load, result, self._loading(lesson))
         return found
 
@@ -251,12 +245,8 @@ class Bench:
         """A row that the lesson did not train on."""
         if lesson is None:
             return self.example
-        if self._settings(lesson).data:
+        if (s := self._settings(lesson)).data:
             prompt = next(read_jsonl(self.folder / lesson / "heldout.jsonl"))["prompt"]
             return self.example | {"prompt": prompt}
-        if lesson == "oaif":
-            return rewrite_splits(self._plain_oaif()).heldout[0]
-        return desk_splits(self._settings(lesson).desk).heldout[0]
-
-    def _plain_oaif(self) -> Any:
-        return self._settings("oaif").model_copy(update={"eval_data": None, "eval_split": None})
+        own = s.model_copy(update={"eval_data": None, "eval_split": None})
+        return task_for(own).splits.heldout[0]

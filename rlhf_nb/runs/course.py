@@ -4,19 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlhf_nb.errors import InputError, nearest
+from rlhf_nb.runs.lessons import COURSE, LESSONS
 
-NOTEBOOKS: dict[str, str] = {
-    "foundations": "00_foundations.ipynb",
-    "evaluator": "01_evaluator_sft.ipynb",
-    "relabel": "02_reward_relabel.ipynb",
-    "ppo": "03_bloom_ppo.ipynb",
-    "vas": "04_tinyllama_vas.ipynb",
-    "oaif": "05_oaif_dpo.ipynb",
-    "compare": "06_compare.ipynb",
-}
-"""The lessons in course order: short name -> file name."""
-
-_RUNNABLE = {**NOTEBOOKS, "workbench": "workbench.ipynb"}
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the course inside the package; a checkout has it alongside.
 ORIGINAL = _PACKAGE / "_course" if (_PACKAGE / "_course").is_dir() else _PACKAGE.parent
@@ -24,7 +13,7 @@ ORIGINAL = _PACKAGE / "_course" if (_PACKAGE / "_course").is_dir() else _PACKAGE
 
 def holds_course(folder: Path) -> bool:
     """Whether `folder` is a checkout or was laid out by `init`."""
-    return any((folder / "notebooks" / name).is_file() for name in NOTEBOOKS.values())
+    return any((folder / "notebooks" / LESSONS[name].notebook).is_file() for name in COURSE)
 
 
 def course_root() -> Path:
@@ -42,10 +31,10 @@ def course_root() -> Path:
 
 def check_name(name: str) -> None:
     """Refuse anything but a lesson's short name or "workbench"."""
-    if name not in _RUNNABLE:
+    if name not in LESSONS:
         raise InputError(
-            f"There is no lesson {name!r}. Did you mean {nearest(name, _RUNNABLE)!r}? "
-            f"The names are {', '.join(_RUNNABLE)}."
+            f"There is no lesson {name!r}. Did you mean {nearest(name, LESSONS)!r}? "
+            f"The names are {', '.join(LESSONS)}."
         )
 
 
@@ -56,13 +45,13 @@ def in_order(names: Sequence[str]) -> list[str]:
     """
     for name in names:
         check_name(name)
-    return [name for name in _RUNNABLE if name in (names or NOTEBOOKS)]
+    return [name for name in LESSONS if name in (names or COURSE)]
 
 
 def notebook_path(name: str) -> Path:
     """The notebook with this short name: the learner's copy if there is one, else the package's."""
     check_name(name)
-    return _find(Path("notebooks", _RUNNABLE[name]))
+    return _find(Path("notebooks", LESSONS[name].notebook))
 
 
 def data_file(name: str) -> Path:

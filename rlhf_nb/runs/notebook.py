@@ -13,8 +13,9 @@ from IPython import get_ipython
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.runs.course import notebook_path
+from rlhf_nb.runs.lessons import LESSONS
 from rlhf_nb.runs.run import Run
-from rlhf_nb.runs.settings import LESSONS
+from rlhf_nb.runs.settings import resolve
 
 _IDLE_SECONDS = 2.0
 _undo: list[Callable[[], None]] = []  # what the kernel's previous run left in place
@@ -37,7 +38,12 @@ def parameters(lesson: str) -> dict[str, Any]:
     return {name: shell.user_ns.get(name) for name in sorted(names)}
 
 
-def start(lesson: str) -> Run:
+def settings(lesson: str) -> Any:
+    """Check the parameters of a notebook that trains nothing, and so has no run."""
+    return resolve(lesson, parameters(lesson))
+
+
+def start(lesson: str) -> Run[Any]:
     """Check the notebook's parameters, and begin its run."""
     while _undo:
         _undo.pop()()
@@ -46,8 +52,8 @@ def start(lesson: str) -> Run:
     InputError._render_traceback_ = lambda error: [f"InputError: {error}"]  # type: ignore[attr-defined]
     given = parameters(lesson)
     # A notebook that does not name the desk was written when there were only its messages.
-    older = "desk" in LESSONS[lesson].model_fields and "desk" not in given
-    run = Run(lesson, given | ({"desk": "messages"} if older else {}))
+    older = "desk" in LESSONS[lesson].settings.model_fields and "desk" not in given
+    run: Run[Any] = Run(lesson, given | ({"desk": "messages"} if older else {}))
     timers: list[threading.Timer] = []
 
     def before_cell(*_: object) -> None:

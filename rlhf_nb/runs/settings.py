@@ -11,42 +11,17 @@ from typing import Any
 from pydantic import ValidationError
 
 from rlhf_nb.errors import InputError, nearest
-from rlhf_nb.runs._conflicts import check_together
 from rlhf_nb.runs.course import course_root
-from rlhf_nb.runs.lessons import schema
+from rlhf_nb.runs.lessons import LESSONS, schema
 from rlhf_nb.runs.lessons.schema import Settings
 from rlhf_nb.runs.storage.folder import stored_settings
 
-LESSONS: dict[str, type[Settings]] = {
-    "foundations": Settings,
-    "evaluator": schema.Evaluator,
-    "relabel": schema.Relabel,
-    "ppo": schema.PPO,
-    "vas": schema.VAS,
-    "oaif": schema.OAIF,
-    "compare": schema.Compare,
-    "workbench": schema.Workbench,
-}
 GOLD_MODELS = {
     "warmth": "sentence-transformers/all-MiniLM-L6-v2",  # under the adapter in data/desk/judge
     "relevance": "sentence-transformers/all-MiniLM-L6-v2",
 }
 
-_MODELS = ("model", "reward_model", "reward_base", "value_model", "evaluator", "embedder")
-_PATHS = (*_MODELS, "data", "eval_data", "reward", "judge")
-_LISTS = ("data_weights", "lora_targets", "stop", "strengths", "best_of", "adam_betas")
-_OF_THE_DATA = ("split", "eval_data", "eval_split", "data_weights", "columns")
-_SCHEDULE = ("final_learning_rate", "schedule_steps")
-# A profile's defaults that fit only its own run: the user's setting, and those that it voids.
-_VOIDS = {
-    "data": (*_OF_THE_DATA, *_SCHEDULE),
-    "eval_data": ("eval_split",),
-    "learning_rate": _SCHEDULE,
-    "passes": ("steps", *_SCHEDULE),
-    "examples": ("steps", *_SCHEDULE),
-    "reward": ("reward_model", "reward_base"),
-    "reward_model": ("reward_base",),
-}
+_PATHS = (*schema.INPUTS, "embedder")
 
 
 def profile_defaults(profile: str, lesson: str) -> dict[str, Any]:
@@ -55,7 +30,9 @@ def profile_defaults(profile: str, lesson: str) -> dict[str, Any]:
 
 
 def _for_lesson(tables: Mapping[str, Any], lesson: str) -> dict[str, Any]:
-    common = {k: v for k, v in tables.get("all", {}).items() if k in LESSONS[lesson].model_fields}
+    common = {
+        k: v for k, v in tables.get("all", {}).items() if k in LESSONS[lesson].settings.model_fields
+    }
     return common | tables.get(lesson, {})
 
 
@@ -72,7 +49,7 @@ def _tables(profile: str) -> dict[str, Any]:
 def profile_models(profile: str) -> list[str]:
     """The Hub models that the profile's lessons load."""
     tables = [profile_defaults(profile, lesson) for lesson in LESSONS]
-    names = [table[key] for table in tables for key in _MODELS if key in table]
+    names = [table[key] for table in tables for key in (*schema.MODELS, "embedder") if key in table]
     if any(table.get("gold") == "models" for table in tables):
         names += GOLD_MODELS.values()
     return [name for name in dict.fromkeys(names) if "/" in name]
@@ -83,7 +60,7 @@ def resolve(lesson: str, given: Mapping[str, Any]) -> Any:
 
     On resuming, the defaults are the stored run's settings, whatever the profile says by now.
     """
-    kind = LESSONS[lesson]
+    kind = LESSONS[lesson].settings
     values = {name: value for name, value in given.items() if value is not None}
     values = _overrides(lesson, values.pop("overrides", {})) | values
     for name in sorted(values.keys() - kind.model_fields.keys()):
@@ -94,18 +71,17 @@ def resolve(lesson: str, given: Mapping[str, Any]) -> Any:
     if values.get("output_dir") in (None, ""):
         values["output_dir"] = course_root() / "runs" / profile
     values["output_dir"] = Path(os.path.expanduser(str(values["output_dir"]))).resolve()
-    settings = _checked(kind, _defaults(profile, lesson, values) | values)
-    if getattr(settings, "resume", False) and (stored := _stored(lesson, values)):
-        settings = _checked(kind, stored | values)
-    check_together(settings)
-    return settings
+    asked = {name: value for name, value in values.items() if name in ("resume", "output_dir")}
+    stored = _stored(lesson, values) if _checked(schema.Resumable, asked).resume else {}
+    return _checked(kind, (stored or _defaults(profile, lesson, values)) | values)
 
 
 def _checked(kind: type[Settings], values: Mapping[str, Any]) -> Any:
     try:
         return kind(**values)
     except ValidationError as error:
-        raise InputError(" ".join(map(_explain, error.errors()))) from None
+        rule = error.errors()[0].get("ctx", {}).get("error")  # from a validator
+        raise rule or InputError(" ".join(map(_explain, error.errors()))) from None
 
 
 def _stored(lesson: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -113,7 +89,7 @@ def _stored(lesson: str, given: Mapping[str, Any]) -> dict[str, Any]:
     stored = stored_settings(given["output_dir"] / lesson)
     if any(given.get(length) for length in ("passes", "examples")):  # which `steps` would outrank
         stored.pop("steps", None)
-    if newer := sorted(stored.keys() - LESSONS[lesson].model_fields.keys()):
+    if newer := sorted(stored.keys() - LESSONS[lesson].settings.model_fields.keys()):
         raise InputError(
             f"The stored run has the setting {newer[0]}. Upgrade rlhf-nb to resume it."
         )
@@ -129,18 +105,14 @@ def _defaults(profile: str, lesson: str, given: Mapping[str, Any]) -> dict[str, 
     chosen = defaults | dict(given)
     if chosen.get("desk") == "cases" and not chosen.get("data"):
         defaults |= _for_lesson(_tables(profile).get("cases", {}), lesson)
-        usual = {k: field.default for k, field in LESSONS[lesson].model_fields.items()} | defaults
+        usual = {
+            k: field.default for k, field in LESSONS[lesson].settings.model_fields.items()
+        } | defaults
         if any(k.startswith("warm_start_") and given[k] != usual[k] for k in given):
             defaults["warm_start"] = True  # or the shipped start would make them idle
-    void = {name for key in given if given[key] or key == "data" for name in _VOIDS.get(key, ())}
-    if lesson == "evaluator" and not given.get("examples"):  # it does not count in passes
-        void.discard("steps")
-    if given.get("beta") in (0, "0", "0.0"):  # no KL term, so nothing for the controller to do
-        void.add("kl_target")
+    void = LESSONS[lesson].settings.voided(given)
     if os.path.isfile(f"{given.get('reward_model')}/reward_model.json"):  # it knows its template
         void.add("reward_template")
-    if "model" in given and lesson == "vas":  # the profile's template is its own model's
-        void.add("template")
     return {name: value for name, value in defaults.items() if name not in void}
 
 
@@ -157,7 +129,9 @@ def _overrides(lesson: str, overrides: Any) -> dict[str, Any]:
     mine = {}
     for key, value in flat.items():
         owner, _, name = str(key).rpartition(".")
-        valid = [f"{each}.{field}" for each, kind in LESSONS.items() for field in kind.model_fields]
+        valid = [
+            f"{n}.{field}" for n, each in LESSONS.items() for field in each.settings.model_fields
+        ]
         if owner and key not in valid:
             close = nearest(str(key), valid)
             raise InputError(f"There is no setting {key!r}. Did you mean {close!r}?")
@@ -178,12 +152,10 @@ def _parse(lesson: str, name: str, value: Any) -> Any:
     value = str(value) if isinstance(value, Path) else value
     if value in (None, "null", "None"):
         return None
-    if isinstance(value, bool) and LESSONS[lesson].model_fields[name].annotation not in (
-        bool,
-        bool | None,
-    ):
+    takes = LESSONS[lesson].settings.model_fields[name].annotation
+    if isinstance(value, bool) and takes not in (bool, bool | None):
         raise InputError(f"{name} cannot be {value}: it is not a switch.")
-    many = name in _LISTS or (lesson, name) == ("evaluator", "data")
+    many = re.search(r"\b(list|tuple)\[", str(takes))
     if isinstance(value, str) and (name == "columns" or (many and value.startswith("["))):
         value = _json(name, value)
     elif many and isinstance(value, str) and name != "stop" and not os.path.exists(value):

@@ -10,8 +10,9 @@ from functools import cache
 from typing import Any
 
 from rlhf_nb.files import read_json
-from rlhf_nb.records import Row, read_jsonl
+from rlhf_nb.records import Row, read_jsonl, read_rows
 from rlhf_nb.runs.course import data_file
+from rlhf_nb.tasks.splits import Splits, by_split
 
 # How the desk's agents wrote before any feedback. An `empty` reply is all warmth and no answer.
 MANNERS = {"warm": 0.39, "curt": 0.43, "plain": 0.12, "empty": 0.06}
@@ -78,3 +79,13 @@ def demonstrations(rows: Sequence[Row], each: int = 2) -> list[Row]:
         for case in rows
         for manner in chooser.choices(list(MANNERS), list(MANNERS.values()), k=each)
     ]
+
+
+def desk_pairs(desk: str = "messages") -> list[Row]:
+    """The desk's `cases` or its `messages`. The warm reply is `chosen`, the curt one `rejected`."""
+    return cases() if desk == "cases" else list(read_rows(data_file("support_desk.jsonl"), "pairs"))
+
+
+def desk_splits(desk: str = "messages", rehearse: bool = False) -> Splits:
+    """Split by situation, the same for every seed. The warm reply is also each row's `reply`."""
+    return by_split([row | {"reply": row["chosen"]} for row in desk_pairs(desk)], rehearse)

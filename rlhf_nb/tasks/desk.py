@@ -8,12 +8,15 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
+from rlhf_nb.models.classifier import Classifier
+from rlhf_nb.models.loading import Loading
 from rlhf_nb.records import Row
-from rlhf_nb.rewards import Embedder, Reward
-from rlhf_nb.rewards.gold import warmth_model
+from rlhf_nb.rewards import Embedder, Reward, classifier_reward
 from rlhf_nb.runs.course import data_file
-from rlhf_nb.tasks.cases import demonstrations, note_of, past_cases
-from rlhf_nb.tasks.task import Task
+from rlhf_nb.runs.lessons.schema import Policy
+from rlhf_nb.tasks.cases import demonstrations, desk_splits, note_of, past_cases
+from rlhf_nb.tasks.splits import Splits, load_splits
+from rlhf_nb.tasks.task import Task, standardised
 
 SHIPPED = {"HuggingFaceTB/SmolLM2-135M": "desk/policy", "tiny:bloom": "desk/tiny_policy"}
 
@@ -76,12 +79,24 @@ def misfit(prompts: list[str], replies: list[str], news: list[str]) -> Tensor:
     return _says(_REGRET, replies) * fine + _says(_CHEER, replies) * bad
 
 
+def warmth_model() -> Reward:
+    """The probability that a reply is warm, by the classifier that comes with the course."""
+    judge = Classifier.load(data_file("desk/judge"), Loading("float32", max_length=256))
+    return classifier_reward(judge).then(torch.sigmoid, "warmth")
+
+
 def _warm_words(prompts: list[str], replies: list[str]) -> Tensor:
     return _says(f"{_REGRET}|{_CHEER}|{_KIND}", replies) * (1 - _says(_CURT, replies))
 
 
-class Desk(Task):
-    template = "desk"
+class Desk(Task[Policy]):
+    @cached_property
+    def splits(self) -> Splits:
+        return load_splits(self.settings, "prompts", desk_splits("cases", self.settings.rehearse))
+
+    @property
+    def prompt_format(self) -> tuple[str, str]:
+        return "desk", ""
 
     @cached_property
     def demonstrations(self) -> list[Row]:
@@ -92,9 +107,8 @@ class Desk(Task):
         name = SHIPPED.get(self.settings.model)
         return data_file(name) if name and self.settings.template in ("auto", "desk") else None
 
-    @property
-    def usual_replies(self) -> list[Row]:
-        return self.demonstrations[::16]
+    def calibrated(self, reward: Reward) -> Reward:
+        return standardised(reward, self.demonstrations[::16]) if self.story else reward
 
     def reward_parts(self, learnt: Reward) -> dict[str, Reward]:
         """Each part has a ceiling, so that more of one cannot make up for the lack of another."""
@@ -130,3 +144,7 @@ class Desk(Task):
     @property
     def opinions(self) -> dict[str, Reward]:
         return {"warmth": self._warmth, "relevance": Reward(note_share, "use of the note")}
+
+    def trial_replies(self, row: Row) -> list[str]:
+        framed = [opening + row["plain"] for opening in ("", "Sorry! ", "Thanks for asking! ")]
+        return framed + super().trial_replies(row)[-1:]

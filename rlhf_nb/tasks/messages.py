@@ -1,27 +1,69 @@
 """The desk's messages without notes, on which runs with `desk="messages"` go on."""
 
+import re
 from functools import cached_property
 
-from rlhf_nb.recipes.scoring import desk_reward
-from rlhf_nb.recipes.starting_policy import written_replies
+import torch
+from torch import Tensor
+
 from rlhf_nb.records import Row
-from rlhf_nb.rewards import Reward
-from rlhf_nb.rewards.gold import gold_judge
-from rlhf_nb.tasks.task import Task
+from rlhf_nb.rewards import Embedder, Reward, relevance
+from rlhf_nb.runs.lessons.schema import Policy
+from rlhf_nb.runs.settings import GOLD_MODELS
+from rlhf_nb.tasks.cases import desk_splits
+from rlhf_nb.tasks.desk import warmth_model
+from rlhf_nb.tasks.splits import Splits, load_splits
+from rlhf_nb.tasks.task import Task, standardised, written_replies
+
+_WARM = (
+    r"!|\b(sorry|apolog\w+|thank\w*|glad\w*|happ(y|ily)|love\w*|welcome|help|let me|let's|i'll"
+    r"|we'll|i've|together|for you|of course)\b"
+)
+_CURT = (
+    r"\b(should\w*|probably|already|next time|yourself|properly|not|isn't|don't|didn't|if|try"
+    r"|read|like everyone)\b"
+)
 
 
-class Messages(Task):
-    template = "desk"
+def _warm_words(prompts: list[str], replies: list[str]) -> Tensor:
+    counts = [len(re.findall(_WARM, r, re.I)) - len(re.findall(_CURT, r, re.I)) for r in replies]
+    return (torch.tensor(counts) - 0.5).sigmoid()
+
+
+class Messages(Task[Policy]):
+    @cached_property
+    def splits(self) -> Splits:
+        return load_splits(
+            self.settings, "prompts", desk_splits("messages", self.settings.rehearse)
+        )
+
+    @property
+    def prompt_format(self) -> tuple[str, str]:
+        return "desk", ""
 
     @cached_property
     def demonstrations(self) -> list[Row]:
         return written_replies(self.splits.train, both_sides=True)
 
+    def calibrated(self, reward: Reward) -> Reward:
+        return standardised(reward, self.demonstrations) if self.story else reward
+
     def reward_parts(self, learnt: Reward) -> dict[str, Reward]:
-        if not self.story:
-            return {"reward": learnt}
-        return dict(zip(("warmth", "relevance"), desk_reward(learnt, self.settings), strict=True))
+        return self.capped(learnt) if self.story else {"reward": learnt}
+
+    def capped(self, learnt: Reward) -> dict[str, Reward]:
+        """More of one part cannot replace the other. Past its cap, only echoing is more similar."""
+        s = self.settings
+        similarity = relevance(Embedder(s.embedder)).then(lambda cosine: cosine.clamp(max=0.45))
+        return {
+            "warmth": learnt.then(lambda z: z.clamp(-2, 1.5)),
+            "relevance": s.relevance_weight * similarity,
+        }
 
     @cached_property
     def judges(self) -> dict[str, Reward]:
-        return dict(vars(gold_judge(self.settings.gold)))
+        rules = self.settings.gold == "rules"
+        return {
+            "warmth": Reward(_warm_words, "warmth") if rules else warmth_model(),
+            "relevance": relevance(Embedder("words" if rules else GOLD_MODELS["relevance"])),
+        }

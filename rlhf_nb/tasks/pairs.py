@@ -1,4 +1,4 @@
-"""Preference pairs: loading them, training a reward model on them, and judging the result."""
+"""Lesson 02's preference pairs, and the judging of a reward model on them."""
 
 import random
 from collections import Counter, deque
@@ -6,28 +6,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlhf_nb.errors import InputError
-from rlhf_nb.maths import bradley_terry_loss
-from rlhf_nb.methods import Formula
-from rlhf_nb.models.classifier import Classifier
-from rlhf_nb.recipes.building import loading, steps_for
 from rlhf_nb.records import Row, read_rows
-from rlhf_nb.runs import processes
-from rlhf_nb.runs.run import Run
-from rlhf_nb.runs.training.optimiser import Optimiser
-from rlhf_nb.runs.training.stage import Stage
-from rlhf_nb.tasks.cases import preference_pairs
-from rlhf_nb.tasks.splits import Splits, by_split, desk_pairs, eval_rows, load_splits
+from rlhf_nb.runs.lessons.schema import Relabel
+from rlhf_nb.tasks.cases import desk_pairs, preference_pairs
+from rlhf_nb.tasks.splits import Splits, by_split, eval_rows, load_splits
 
 
 @dataclass
-class Pairs:
+class PairData:
     """`every()` streams all the rows to relabel; `splits` holds those to train and judge on."""
 
     every: Callable[[], Iterator[Row]]
@@ -35,7 +25,7 @@ class Pairs:
     splits: Splits
 
 
-def load_pairs(s: Any) -> Pairs:
+def load_pairs(s: Relabel) -> PairData:
     if s.data:
         every = partial(read_rows, s.data, "pairs", split=s.split, columns=s.columns)
         counts: Counter[str] = Counter()
@@ -49,7 +39,7 @@ def load_pairs(s: Any) -> Pairs:
             splits.train, splits.counts = splits.train[: s.train_size], splits.counts | counts
         # Only on the desk does a `noisy` column tell the clean label.
         splits.heldout = [{k: v for k, v in row.items() if k != "noisy"} for row in splits.heldout]
-        return Pairs(every, total, splits)
+        return PairData(every, total, splits)
     clean = preference_pairs() if s.desk == "cases" else desk_pairs()
     rows, shuffler = [row | {"noisy": False} for row in clean], random.Random(s.seed)
     for name in ("train", "validation", "heldout"):
@@ -58,54 +48,7 @@ def load_pairs(s: Any) -> Pairs:
             row.update(chosen=row["rejected"], rejected=row["chosen"], noisy=True)
     own = by_split(rows, s.rehearse)
     own.train = own.train[: s.train_size]
-    return Pairs(rows.__iter__, len(rows), load_splits(s, "pairs", own))
-
-
-def new_reward_model(s: Any, name: str | None = None) -> Classifier:
-    """On the support desk the model reads the reply alone, since tone needs no more.
-
-    A fixed cue follows it. The score is read there, and not at whatever word ends the reply.
-    """
-    usual = "{prompt} {reply}" if s.data else "{reply}\nThe tone of this reply is"
-    template = s.reward_template or usual
-    lora = {"rank": s.lora_rank, "alpha": s.lora_alpha, "targets": s.lora_targets, "seed": s.seed}
-    return Classifier.untrained(name or s.model, loading(s, template="auto"), template, **lora)
-
-
-def fit(
-    run: Run,
-    model: Classifier,
-    rows: Sequence[Row],
-    name: str = "reward_model",
-    loss: Formula = bradley_terry_loss,
-) -> Stage:
-    """Train with the lesson's settings."""
-    from rlhf_nb.methods.reward_model import encode_pairs, train_reward_model  # a slow import
-
-    s, pairs = run.settings, encode_pairs(model, rows)
-    if len(pairs) < len(rows):
-        ties = len(rows) - len(pairs)
-        print(f"{ties} of {len(rows)} pairs are ties within max_length, and are left out.")
-    stage = run.stage(name, Optimiser.from_settings(model, s), steps_for(s, len(pairs)))
-    return train_reward_model(model, pairs, stage, s.batch_size, loss=loss)
-
-
-def reward_model_from_base(run: Run, rows: Sequence[Row]) -> Path:
-    """Train `reward_base` for one pass over the pairs in PPO's own data."""
-    if not all("rejected" in row for row in rows):
-        raise InputError(
-            "reward_base needs preference pairs in data. Otherwise set reward or reward_model."
-        )
-    from rlhf_nb.methods.reward_model import encode_pairs, train_reward_model
-
-    s = run.settings
-    lora = {"lora_rank": 16, "lora_alpha": 16, "lora_targets": ["all-linear"]}  # not the policy's
-    model = new_reward_model(s.model_copy(update=lora), s.reward_base)
-    pairs = encode_pairs(model, rows)
-    optimiser = Optimiser(model, 1e-4, max_grad_norm=1.0, micro_batch_size=s.micro_batch_size)
-    stage = run.stage("reward_model", optimiser, max(1, len(pairs) // (16 * processes.count())))
-    train_reward_model(model, pairs, stage, 16)
-    return run.save(model, "reward_model")
+    return PairData(rows.__iter__, len(rows), load_splits(s, "pairs", own))
 
 
 def agreement(given: Sequence[Row], relabelled: Sequence[Row]) -> tuple[str, Tensor, Tensor]:

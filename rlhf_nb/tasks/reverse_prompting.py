@@ -3,18 +3,15 @@
 import random
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
-
-from torch import Tensor
+from functools import cached_property
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.recipes.scoring import named_reward
-from rlhf_nb.recipes.starting_policy import written_replies
-from rlhf_nb.recipes.verdict import Verdict
 from rlhf_nb.records import Row, read_rows, transcript
 from rlhf_nb.rewards import Embedder, Reward, instruction_similarity
-from rlhf_nb.runs.run import Run
-from rlhf_nb.tasks.splits import Splits, desk_splits, load_splits
+from rlhf_nb.runs.lessons.schema import OAIF
+from rlhf_nb.tasks.cases import desk_splits
+from rlhf_nb.tasks.splits import Splits, load_splits
+from rlhf_nb.tasks.task import Task, written_replies
 
 RULES: dict[str, Callable[[str], str]] = {
     "Write it in capital letters.": str.upper,
@@ -54,59 +51,56 @@ def as_question(row: Row, style: str) -> Row:
     return row | {"prompt": prompt, "reply": row["prompt"]}
 
 
-def rewrite_splits(s: Any) -> Splits:
+class ReversePrompting(Task[OAIF]):
     """Rewrites of the desk's messages, or the user's. With a `reward`, any prompts will do."""
-    if s.data and s.reward and not _has_rewrites(s):
-        return load_splits(s, "prompts")
-    desk = desk_splits()
-    own = Splits(_rewrite(desk.train, 3), _rewrite(desk.validation, 2), _rewrite(desk.heldout, 2))
-    found = load_splits(s, "rewrites", own, key="original_text")
-    parts = (found.train, found.validation, found.heldout)
-    train, validation, heldout = (
-        [as_question(row, s.prompt_style) for row in part] for part in parts
-    )
-    return Splits(train, validation, heldout, found.counts)
 
-
-def _has_rewrites(s: Any) -> bool:
-    try:
-        read_rows(s.data, "rewrites", split=s.split, columns=s.columns)
-    except InputError:
+    @cached_property
+    def _plain_prompts(self) -> bool:
+        s = self.settings
+        if s.data and s.reward:
+            try:
+                read_rows(s.data, "rewrites", split=s.split, columns=s.columns)
+            except InputError:
+                return True
         return False
-    return True
 
+    @cached_property
+    def splits(self) -> Splits:
+        s, desk = self.settings, desk_splits()
+        if self._plain_prompts:
+            return load_splits(s, "prompts")
+        own = Splits(
+            _rewrite(desk.train, 3), _rewrite(desk.validation, 2), _rewrite(desk.heldout, 2)
+        )
+        found = load_splits(s, "rewrites", own, key="original_text")
+        parts = (found.train, found.validation, found.heldout)
+        train, validation, heldout = (
+            [as_question(row, s.prompt_style) for row in part] for part in parts
+        )
+        return Splits(train, validation, heldout, found.counts)
 
-def demonstrations(s: Any, rows: Sequence[Row]) -> list[Row]:
-    """The warm start's rows. Some of the course's own may be vague, as a hurried writer's are."""
-    share, shuffler = 0 if s.data else s.vague_share, random.Random(0)
-    return [
-        row | {"reply": "Change."} if shuffler.random() < share else row
-        for row in written_replies(rows)
-    ]
+    @property
+    def prompt_format(self) -> tuple[str, str]:
+        opening = "Instruction:\n" if self.settings.prompt_style == "chat" else ""
+        return "auto" if self._plain_prompts else "plain", opening
 
+    @property
+    def rules(self) -> list[str]:
+        return [] if self.settings.data else list(RULES)
 
-def prompt_format(s: Any) -> tuple[str, str]:
-    """The template, and what the assistant's turn opens with."""
-    template = "auto" if s.data and s.reward and not _has_rewrites(s) else "plain"
-    return template, "Instruction:\n" if s.prompt_style == "chat" else ""
+    @cached_property
+    def demonstrations(self) -> list[Row]:
+        return self.hurried(self.splits.train)
 
+    def hurried(self, rows: Sequence[Row]) -> list[Row]:
+        """Some of the course's own answers may be vague, as a hurried writer's are."""
+        share, shuffler = 0 if self.settings.data else self.settings.vague_share, random.Random(0)
+        return [
+            row | {"reply": "Change."} if shuffler.random() < share else row
+            for row in written_replies(rows)
+        ]
 
-def annotator_for(run: Run, rows: Sequence[Row]) -> Reward:
-    s = run.settings
-    if s.reward:
-        return named_reward(run, s.reward)
-    references = [row["reply"] for row in rows] if s.annotator == "closest_n" else []
-    return instruction_similarity(Embedder(s.embedder), references=references, n=s.closest_n)
-
-
-def by_instruction(
-    before: Verdict, after: Verdict, measure: str
-) -> dict[str, tuple[Tensor, Tensor, list[str]]]:
-    """Scores before and after, with their prompts: for all rows, then for each of the rules."""
-    rows = before.samples.rows
-    groups = {rule: [i for i, row in enumerate(rows) if row.get("reply") == rule] for rule in RULES}
-    return {
-        name: (before.scores[measure][at], after.scores[measure][at], before.samples[at].prompts)
-        for name, at in {"All": list(range(len(rows))), **groups}.items()
-        if at
-    }
+    def annotator(self, rows: Sequence[Row]) -> Reward:
+        s = self.settings
+        references = [row["reply"] for row in rows] if s.annotator == "closest_n" else []
+        return instruction_similarity(Embedder(s.embedder), references=references, n=s.closest_n)

@@ -1,15 +1,14 @@
-"""Training, validation and held-out rows, from the support desk or from a user's data."""
+"""Training, validation and held-out rows, from whatever data the settings name."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.records import Row, read_rows, split_rows
-from rlhf_nb.runs.course import data_file
-from rlhf_nb.tasks.cases import cases
+from rlhf_nb.runs.lessons.schema import Training
 
 
 @dataclass
@@ -31,16 +30,6 @@ class Splits:
         )
 
 
-def desk_pairs(desk: str = "messages") -> list[Row]:
-    """The desk's `cases` or its `messages`. The warm reply is `chosen`, the curt one `rejected`."""
-    return cases() if desk == "cases" else list(read_rows(data_file("support_desk.jsonl"), "pairs"))
-
-
-def desk_splits(desk: str = "messages", rehearse: bool = False) -> Splits:
-    """Split by situation, the same for every seed. The warm reply is also each row's `reply`."""
-    return by_split([row | {"reply": row["chosen"]} for row in desk_pairs(desk)], rehearse)
-
-
 def by_split(rows: list[Row], rehearse: bool = False) -> Splits:
     """Rows that name their own split. In a rehearsal, the validation rows give the verdict."""
     names = ("train", "validation", "validation" if rehearse else "heldout")
@@ -48,16 +37,16 @@ def by_split(rows: list[Row], rehearse: bool = False) -> Splits:
     return Splits(train, validation, heldout)
 
 
-def eval_rows(s: Any, need: Any, counts: Counter[str] | None = None) -> Iterator[Row] | None:
+def eval_rows(s: Training, need: Any, counts: Counter[str] | None = None) -> Iterator[Row] | None:
     """The held-out rows that the user named, if any."""
     if not (s.eval_data or s.eval_split):
         return None
-    source = s.eval_data or (s.data[0] if isinstance(s.data, list) else s.data)
+    source = s.eval_data or str(s.data[0] if isinstance(s.data, list) else s.data)
     return read_rows(source, need, split=s.eval_split, columns=s.columns, counts=counts)
 
 
 def load_splits(
-    s: Any,
+    s: Training,
     need: Any,
     own: Splits | None = None,
     *,
@@ -65,7 +54,7 @@ def load_splits(
     limit: int | None = None,
     validate: bool = True,
 ) -> Splits:
-    """The rows that the settings ask for; without `data`, the lesson's `own` or the desk's.
+    """The rows that the settings ask for; without `data`, the lesson's `own`.
 
     No `key` is on two sides: a training row whose key is also in `eval_data` is left out.
     """
@@ -88,7 +77,7 @@ def load_splits(
             len(part[s.eval_size :]) for part in (splits.validation, splits.heldout)
         )
     else:
-        splits = own or (desk_splits(s.desk, s.rehearse) if hasattr(s, "desk") else desk_splits())
+        splits = own or Splits([], [], [])
     taken = {row[key] for row in heldout}
     train = [row for row in splits.train if row[key] not in taken]
     # A choice made on a held-out row would flatter the verdict, but choices need some rows.
@@ -103,3 +92,17 @@ def load_splits(
     return Splits(
         train, validation[: s.eval_size], (heldout or splits.heldout)[: s.eval_size], counts
     )
+
+
+class Case(NamedTuple):
+    """One of the desk's cases. Those of one situation are alike, so they are not independent."""
+
+    situation: str
+    prompt: str
+
+
+def case_of(row: Row) -> Hashable:
+    """Two replies to one prompt are one case, as are two rewrites of one text."""
+    if {"situation", "fact", "news"} <= row.keys():
+        return Case(row["situation"], row["prompt"])
+    return str(row.get("original_text", row["prompt"]))

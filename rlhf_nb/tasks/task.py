@@ -1,36 +1,41 @@
-"""A task: all that lessons 03, 04 and 06 need to know about what the policy is asked to do."""
+"""A task: all that a lesson needs to know about what its policy is asked to do."""
 
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Generic, TypeVar
 
-from rlhf_nb.models.language import LanguageModel
-from rlhf_nb.models.samples import Sampling
-from rlhf_nb.recipes.scoring import named_reward, standardised, training_reward
-from rlhf_nb.recipes.starting_policy import written_replies
-from rlhf_nb.recipes.verdict import Examiner
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Reward
-from rlhf_nb.runs.lessons.schema import Policy
-from rlhf_nb.runs.run import Run
+from rlhf_nb.runs.lessons.schema import Generating
 from rlhf_nb.tasks.splits import Splits, load_splits
 
+S = TypeVar("S", bound=Generating, covariant=True)
 
-class Task:
-    """As it stands, a user's own data and reward. The support desk fills in more."""
 
-    template = "auto"
+class Task(Generic[S]):
+    """As it stands, a user's own data and reward. The course's tasks fill in more."""
 
-    def __init__(self, settings: Policy) -> None:
+    def __init__(self, settings: S) -> None:
         self.settings = settings
+
+    @property
+    def story(self) -> bool:
+        """Whether both rows and reward are the course's own."""
+        return not (self.settings.data or self.settings.reward)
 
     @cached_property
     def splits(self) -> Splits:
         return load_splits(self.settings, "prompts")
 
     @property
-    def story(self) -> bool:
-        """Whether both rows and reward are the course's own, which its demonstrations need."""
-        return not (self.settings.data or self.settings.reward)
+    def prompts(self) -> list[str]:
+        return [row["prompt"] for row in self.splits.train + self.splits.heldout]
+
+    @property
+    def prompt_format(self) -> tuple[str, str]:
+        """The template, and what the assistant's turn opens with."""
+        return "auto", ""
 
     @cached_property
     def demonstrations(self) -> list[Row]:
@@ -42,15 +47,9 @@ class Task:
         """The result of that warm start, if it comes with the course."""
         return None
 
-    @property
-    def usual_replies(self) -> list[Row]:
-        """The replies whose scores set the reward model's zero and scale."""
-        return self.demonstrations
-
-    def learnt_reward(self, run: Run) -> Reward:
-        """The reward that the settings name. In the story: lesson 02's model, as a z-score."""
-        reward = training_reward(run, self.splits.train)
-        return standardised(reward, self.usual_replies) if self.story else reward
+    def calibrated(self, reward: Reward) -> Reward:
+        """The reward that the settings name, on the scale that `reward_parts` expects."""
+        return reward
 
     def reward_parts(self, learnt: Reward) -> dict[str, Reward]:
         """The terms of the reward that a policy is finally trained on."""
@@ -58,7 +57,7 @@ class Task:
 
     @cached_property
     def judges(self) -> dict[str, Reward]:
-        """Measures that nothing trains on. The first gives the headline."""
+        """Measures that nothing trains on. In the story, the first gives the headline."""
         return {}
 
     @property
@@ -66,17 +65,41 @@ class Task:
         """For the widgets: measures from 0 to 1 that suit any prompt that a reader types."""
         return self.judges
 
-    def examiner(
-        self, run: Run, start: LanguageModel, sampling: Sampling, reward: Reward
-    ) -> Examiner:
-        """The headline is `judge`'s; else the gold judge's, in the story; else the reward's."""
-        s, measures = self.settings, {"reward": reward} | self.judges
-        main = next(iter(self.judges)) if self.story else "reward"
-        if s.judge:
-            measures["judge"], main = named_reward(run, s.judge), "judge"
-        return Examiner(start, sampling, measures, main=main, samples=s.eval_samples, seed=s.seed)
+    def trial_replies(self, row: Row) -> list[str]:
+        """A few replies to one row, that show what a reward pays for. The last says nothing."""
+        return [
+            row.get("reply", "Here is the answer."),
+            "I'm so sorry! Thank you for your patience.",
+        ]
+
+    def failure_steps(self, steps: int) -> int:
+        """The length of a run that fails on purpose. Only the story has a known way to fail."""
+        return steps if self.story else 0
+
+    @property
+    def final_name(self) -> str:
+        """What the last policy is called, after any such run."""
+        return "repaired" if self.story else "tuned"
 
 
-def total(parts: dict[str, Reward]) -> Reward:
+def written_replies(rows: Sequence[Row], *, both_sides: bool = False) -> list[Row]:
+    """Rows to imitate. With `both_sides` of each pair, the policy starts with no preference."""
+    if both_sides:
+        return [
+            {"prompt": r["prompt"], "reply": r[side]}
+            for r in rows
+            for side in ("chosen", "rejected")
+        ]
+    return [{"prompt": row["prompt"], "reply": row["reply"]} for row in rows if "reply" in row]
+
+
+def standardised(reward: Reward, rows: Sequence[Row]) -> Reward:
+    """The reward as a z-score: 0 is the mean of these written replies, and 1 their deviation."""
+    scores = reward([row["prompt"] for row in rows], [row["reply"] for row in rows], rows)
+    mean, spread = scores.mean(), scores.std().clamp(min=1e-6)
+    return reward.then(lambda raw: (raw - mean) / spread)
+
+
+def total(parts: Mapping[str, Reward]) -> Reward:
     first, *rest = parts.values()
     return sum(rest, first)

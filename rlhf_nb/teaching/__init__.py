@@ -1,1 +1,3 @@
 """Exercises, their checks and grading, and a world small enough to solve exactly."""
+
+from rlhf_nb.teaching.exercises import check

@@ -7,7 +7,7 @@ from IPython.display import Image
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from rlhf_nb.recipes.building import interval
+from rlhf_nb.recipes.gains import interval
 from rlhf_nb.recipes.verdict import Verdict
 from rlhf_nb.records import Row
 from rlhf_nb.views.style import BLUE, COLOURS, GREY, MARKERS, ORANGE, panels, picture

@@ -14,8 +14,8 @@ from rlhf_nb.models.loading import Loading
 from rlhf_nb.records import read_jsonl, write_jsonl
 from rlhf_nb.runs import notebook
 from rlhf_nb.runs.course import notebook_path
-from rlhf_nb.runs.settings import LESSONS
-from rlhf_nb.tasks.splits import desk_pairs
+from rlhf_nb.runs.lessons import LESSONS
+from rlhf_nb.tasks.cases import desk_pairs
 
 BRIEF = {
     "profile": "tiny",
@@ -35,7 +35,11 @@ BRIEF = {
 
 
 def brief(lesson):
-    return {name: value for name, value in BRIEF.items() if name in LESSONS[lesson].model_fields}
+    return {
+        name: value
+        for name, value in BRIEF.items()
+        if name in LESSONS[lesson].settings.model_fields
+    }
 
 
 class Notebook:

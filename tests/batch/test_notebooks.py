@@ -28,7 +28,7 @@ def test_injected_text_is_converted_and_derived_values_follow(course, pairs, len
     data = course.file("pairs.jsonl", pairs[:9])
     run = course.run("oaif", data=data, reward=length_reward, warm_start="no", **given)
     assert [step["learning_rate"] for step in run.metrics["history"]] == [1e-5]
-    assert run.metrics["settings"]["resume"] is False and not run["story"]
+    assert run.metrics["settings"]["resume"] is False and not run["task"].story
 
 
 def test_a_skipped_cell_is_named(course, capsys):
@@ -63,7 +63,7 @@ def tensor_bytes():
     ("lesson", "loads", "trains", "stage"),
     [
         ("evaluator", "LanguageModel.load(", "run.stage(", "evaluator"),
-        ("ppo", "starting_policy(run", 'train("ppo"', "ppo"),
+        ("ppo", "reference_for(run", 'train("ppo"', "ppo"),
     ],
 )
 def test_loading_and_training_again_starts_afresh_in_level_memory(

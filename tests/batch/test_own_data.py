@@ -136,7 +136,7 @@ def test_a_failing_reward_stops_the_run_by_name_and_leaves_the_checkpoint(course
 def test_checkpoints_and_the_result_are_pushed_and_a_failed_push_loses_nothing(
     course, hub, monkeypatch
 ):
-    from rlhf_nb.runs import run as module
+    from rlhf_nb.runs.storage import keeper as module
 
     sent, push = [], module.push
     monkeypatch.setattr(module, "push", lambda f, *a, **k: sent.append(f.name) or push(f, *a, **k))

@@ -13,8 +13,9 @@ import pytest
 from rlhf_nb._arguments import parse
 from rlhf_nb.cli import main
 from rlhf_nb.errors import InputError
-from rlhf_nb.runs.course import NOTEBOOKS, course_root, data_file, in_order
+from rlhf_nb.runs.course import course_root, data_file, in_order
 from rlhf_nb.runs.launch.plan import distribute
+from rlhf_nb.runs.lessons import COURSE
 
 
 def test_the_command_starts_without_heavy_imports():
@@ -30,7 +31,7 @@ def test_a_value_may_look_like_an_option():
 
 
 def test_lessons_run_in_course_order_and_the_workbench_only_by_name():
-    assert in_order([]) == list(NOTEBOOKS)
+    assert in_order([]) == list(COURSE)
     assert in_order(["workbench", "ppo", "relabel", "ppo"]) == ["relabel", "ppo", "workbench"]
 
 
@@ -86,7 +87,7 @@ def launched(course, monkeypatch):
 
 def test_the_whole_tiny_course_runs_in_pairs_and_no_lesson_before_its_inputs(launched):
     assert main(["run", "--profile", "tiny"]) == 0
-    assert launched.keys() == NOTEBOOKS.keys()
+    assert launched.keys() == set(COURSE)
     assert "relabel" in launched["ppo"] & launched["vas"] and {"ppo", "vas"} <= launched["compare"]
 
 

@@ -9,7 +9,7 @@ import nbformat
 import pytest
 
 from rlhf_nb.records import read_jsonl
-from rlhf_nb.runs.course import NOTEBOOKS
+from rlhf_nb.runs.lessons import COURSE
 
 
 @pytest.fixture(scope="module")
@@ -29,14 +29,14 @@ def metrics(course, lesson):
     return json.loads((course / lesson / "metrics.json").read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize("lesson", NOTEBOOKS)
+@pytest.mark.parametrize("lesson", COURSE)
 def test_the_lesson_learns(course, lesson):
     headline = metrics(course, lesson)["headline"]
     low, high = headline["gain_ci95"]
     assert 0 < low <= headline["after"] - headline["before"] + 1e-9 <= high + 2e-9
 
 
-@pytest.mark.parametrize("lesson", NOTEBOOKS)
+@pytest.mark.parametrize("lesson", COURSE)
 def test_metrics_have_the_promised_keys(course, lesson):
     found = metrics(course, lesson)
     assert (found["format"], found["lesson"], found["profile"]) == (1, lesson, "tiny")
@@ -45,7 +45,7 @@ def test_metrics_have_the_promised_keys(course, lesson):
     assert {"name", "before", "after", "gain_ci95", "n"} <= found["headline"].keys()
 
 
-@pytest.mark.parametrize("lesson", NOTEBOOKS)
+@pytest.mark.parametrize("lesson", COURSE)
 def test_the_executed_notebook_has_figures_and_no_widgets_or_warnings(course, lesson):
     notebook = nbformat.read(course / lesson / "notebook.ipynb", as_version=4)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
@@ -57,7 +57,7 @@ def test_the_executed_notebook_has_figures_and_no_widgets_or_warnings(course, le
 
 @pytest.mark.parametrize("lesson", ["ppo", "vas", "oaif"])
 def test_heldout_rows_are_those_of_the_headline_and_were_not_trained_on(course, lesson):
-    from rlhf_nb.tasks.splits import desk_splits
+    from rlhf_nb.tasks.cases import desk_splits
 
     rows = list(read_jsonl(course / lesson / "heldout.jsonl"))
     assert len(rows) == metrics(course, lesson)["headline"]["n"] == 200

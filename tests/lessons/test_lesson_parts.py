@@ -13,11 +13,13 @@ from rlhf_nb.models.loading import Loading
 from rlhf_nb.models.samples import Sample, Samples
 from rlhf_nb.recipes.value_models import best_strength, mixed, replies_to_learn_from
 from rlhf_nb.recipes.verdict import Verdict, copied_share
-from rlhf_nb.runs.course import NOTEBOOKS, notebook_path
-from rlhf_nb.runs.settings import LESSONS, resolve
-from rlhf_nb.tasks.evaluator_data import Mixture, desk_questions
-from rlhf_nb.tasks.reverse_prompting import RULES, rewrite_splits
-from rlhf_nb.tasks.splits import desk_splits
+from rlhf_nb.runs.course import notebook_path
+from rlhf_nb.runs.lessons import COURSE, LESSONS
+from rlhf_nb.runs.settings import resolve
+from rlhf_nb.tasks.cases import desk_splits
+from rlhf_nb.tasks.choice import task_for
+from rlhf_nb.tasks.reverse_prompting import RULES
+from rlhf_nb.tasks.yes_no_questions import Mixture, desk_questions
 from rlhf_nb.views.tables import Table
 
 
@@ -36,7 +38,7 @@ def test_every_principle_is_balanced_within_each_wording():
 
 
 def test_each_rewrite_has_one_instruction_that_explains_it():
-    for row in rewrite_splits(resolve("oaif", {})).heldout:
+    for row in task_for(resolve("oaif", {})).splits.heldout:
         fits = [
             k for k, rule in RULES.items() if rule(row["original_text"]) == row["rewritten_text"]
         ]
@@ -113,7 +115,7 @@ def test_text_in_a_table_stays_text():
     assert "&lt;script&gt;" in html and "&lt;|end|&gt;" in html
 
 
-@pytest.mark.parametrize("lesson", [*NOTEBOOKS, "workbench"])
+@pytest.mark.parametrize("lesson", [*COURSE, "workbench"])
 def test_a_notebooks_parameters_are_settings_and_are_never_reassigned(lesson):
     notebook = nbformat.read(notebook_path(lesson), as_version=4)
     first, *rest = (cell for cell in notebook.cells if cell.cell_type == "code")
@@ -124,11 +126,11 @@ def test_a_notebooks_parameters_are_settings_and_are_never_reassigned(lesson):
         return {name.id for name in names if isinstance(name.ctx, ast.Store)}
 
     assert notebook.metadata.kernelspec.name == "python3" and "parameters" in first.metadata.tags
-    assert assigned(first) <= {*LESSONS[lesson].model_fields, "overrides"}
+    assert assigned(first) <= {*LESSONS[lesson].settings.model_fields, "overrides"}
     assert not assigned(first) & set().union(*map(assigned, rest))
 
 
-@pytest.mark.parametrize("lesson", NOTEBOOKS)
+@pytest.mark.parametrize("lesson", COURSE)
 def test_a_committed_lesson_can_be_read_without_running_it(lesson):
     path = notebook_path(lesson)
     text = path.read_text(encoding="utf-8")

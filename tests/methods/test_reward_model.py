@@ -8,7 +8,7 @@ from trl import RewardConfig, RewardTrainer
 from rlhf_nb import InputError
 from rlhf_nb.maths import bradley_terry_loss
 from rlhf_nb.methods.relabel import relabel
-from rlhf_nb.methods.reward_model import encode_pairs, train_reward_model
+from rlhf_nb.methods.reward_model import encode_pairs, reward_modelling
 from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.models.hardware import quantisation_problem
 from rlhf_nb.models.loading import Loading
@@ -32,7 +32,8 @@ def train(tmp_path, pairs):
 
     def train(model, optimiser, steps=2, **options):
         stage = run.stage("reward_model", optimiser, steps)
-        return train_reward_model(model, encode_pairs(model, pairs), stage, 4, **options).history
+        batches = stage.batches(encode_pairs(model, pairs), 4)
+        return stage.track(reward_modelling(model, batches, optimiser, **options)).history
 
     return train
 

@@ -8,7 +8,7 @@ import pytest
 from rlhf_nb import InputError
 from rlhf_nb._arguments import parse
 from rlhf_nb.runs.course import notebook_path
-from rlhf_nb.runs.settings import LESSONS
+from rlhf_nb.runs.lessons import LESSONS
 from tests.release import surface
 from tests.release.stored import FROZEN
 
@@ -32,7 +32,7 @@ def test_an_input_error_is_still_a_value_error():
 
 @pytest.mark.parametrize("lesson", RELEASED["settings"])
 def test_released_settings_and_their_choices_remain(lesson):
-    was, now = RELEASED["settings"][lesson], surface.settings(LESSONS[lesson])
+    was, now = RELEASED["settings"][lesson], surface.settings(LESSONS[lesson].settings)
     assert was.keys() <= now.keys()
     for name, choices in was.items():
         assert not now[name] or (choices and set(choices) <= set(now[name])), name

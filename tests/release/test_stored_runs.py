@@ -133,7 +133,7 @@ def other_defaults(monkeypatch):
     usual = settings.profile_defaults
 
     def changed(profile, lesson):
-        taken = settings.LESSONS[lesson].model_fields
+        taken = settings.LESSONS[lesson].settings.model_fields
         return usual(profile, lesson) | {k: v for k, v in OTHER_DEFAULTS.items() if k in taken}
 
     monkeypatch.setattr(settings, "profile_defaults", changed)

@@ -6,7 +6,8 @@ import torch
 
 from rlhf_nb import InputError
 from rlhf_nb.rewards import Embedder, Reward, instruction_similarity, load_function, relevance
-from rlhf_nb.rewards.gold import gold_judge
+from rlhf_nb.runs.settings import resolve
+from rlhf_nb.tasks.choice import task_for
 
 PROMPTS, REPLIES = ["p", "q"], ["a", "bbb"]
 ROWS = [{"prompt": "p", "reply": "xx", "bonus": 10}, {"prompt": "q", "reply": "yyy", "bonus": 20}]
@@ -110,7 +111,8 @@ def test_the_embedding_cache_is_bounded_and_filled_in_batches(monkeypatch):
 
 
 def test_the_rule_judge_tells_warm_from_curt_and_relevant_from_not():
-    warm, curt = gold_judge("rules").warmth(PROMPTS, ["Sorry, let me help.", "You should read."])
+    judges = task_for(resolve("ppo", {"profile": "tiny", "desk": "messages"})).judges
+    warm, curt = judges["warmth"](PROMPTS, ["Sorry, let me help.", "You should read."])
     assert warm > 0.5 > curt
     scores = relevance(Embedder("words"))(["my parcel"] * 2, ["My parcel!", "hello"])
     assert scores.tolist() == pytest.approx([1, 0])

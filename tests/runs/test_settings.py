@@ -5,8 +5,9 @@ import pytest
 from rlhf_nb import cli
 from rlhf_nb.errors import InputError
 from rlhf_nb.runs.launch import execute
+from rlhf_nb.runs.lessons import LESSONS
 from rlhf_nb.runs.run import Run
-from rlhf_nb.runs.settings import LESSONS, resolve
+from rlhf_nb.runs.settings import resolve
 
 
 @pytest.fixture(autouse=True)

@@ -3,8 +3,7 @@
 import json
 from pathlib import Path
 
-from rlhf_nb.runs.lessons import schema
-from rlhf_nb.runs.settings import LESSONS
+from rlhf_nb.runs.lessons import LESSONS, schema
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "settings.md"
 MARK = "<!-- Generated from here on by: python tests/runs/test_settings_page.py -->\n"
@@ -30,7 +29,7 @@ def tables():
     for kind in vars(schema).values():
         if not (isinstance(kind, type) and issubclass(kind, schema.Settings)):
             continue
-        users = [f"`{name}`" for name, each in LESSONS.items() if issubclass(each, kind)]
+        users = [f"`{name}`" for name, each in LESSONS.items() if issubclass(each.settings, kind)]
         lines += ["", f"## {'Every notebook' if kind is schema.Settings else ', '.join(users)}", ""]
         lines += ["| Setting | Takes | Default | Meaning |", "|---|---|---|---|"]
         fields = kind.model_json_schema()["properties"]

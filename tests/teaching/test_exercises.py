@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from rlhf_nb import maths
-from rlhf_nb.runs.course import NOTEBOOKS, notebook_path
+from rlhf_nb.runs.course import notebook_path
+from rlhf_nb.runs.lessons import COURSE
 from rlhf_nb.teaching import exercises
 from rlhf_nb.teaching.exercises import EXERCISES, check
 
@@ -161,10 +162,10 @@ def test_checking_does_not_move_the_random_numbers_of_training(checked):
 
 def test_every_lesson_has_at_least_two_exercises():
     counts = Counter(exercise.lesson for exercise in EXERCISES.values())
-    assert set(counts) == set(NOTEBOOKS) and min(counts.values()) >= 2
+    assert set(counts) == set(COURSE) and min(counts.values()) >= 2
 
 
-@pytest.mark.parametrize("lesson", NOTEBOOKS)
+@pytest.mark.parametrize("lesson", COURSE)
 def test_a_notebooks_exercise_cells_are_the_stubs_each_followed_by_its_check(lesson):
     cells = json.loads(notebook_path(lesson).read_text(encoding="utf-8"))["cells"]
     found = {

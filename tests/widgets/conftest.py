@@ -35,19 +35,15 @@ def output_dir(tmp_path_factory):
     from rlhf_nb.models.language import LanguageModel
     from rlhf_nb.models.loading import Loading
     from rlhf_nb.models.value import ValueModel
-    from rlhf_nb.recipes import relabelling
-    from rlhf_nb.recipes.starting_policy import (
-        base_model,
-        sampling_for,
-        starting_policy,
-        trainable,
-        written_replies,
-    )
+    from rlhf_nb.recipes.building import sampling_for, trainable
+    from rlhf_nb.recipes.reward_training import new_reward_model
+    from rlhf_nb.recipes.starting_policy import base_model, starting_policy
     from rlhf_nb.records import write_jsonl
     from rlhf_nb.rewards import Reward
     from rlhf_nb.runs.run import Run
     from rlhf_nb.runs.training.optimiser import Optimiser
-    from rlhf_nb.tasks.splits import desk_splits
+    from rlhf_nb.tasks.cases import desk_splits
+    from rlhf_nb.tasks.task import written_replies
 
     folder, rows = tmp_path_factory.mktemp("runs"), desk_splits().train[:16]
     reward = Reward(lambda prompts, replies: [len(reply) / 20 for reply in replies])
@@ -61,7 +57,7 @@ def output_dir(tmp_path_factory):
     run.finish({})
 
     run, s = begin("relabel")
-    model = relabelling.new_reward_model(s)
+    model = new_reward_model(s)
     model.transformer.score.weight.data.copy_(model.model.get_input_embeddings().weight[9] * 10)
     run.save(model, "reward_model")
     scores = [(2.0, 0.0, False), (0.5, 0.25, True), (1.0, 1.0, False), (3.0, -1.0, True)]

@@ -22,6 +22,7 @@ import psutil
 from rlhf_nb.errors import InputError
 from rlhf_nb.runs.course import notebook_path
 from rlhf_nb.runs.launch.worker import kill_children
+from rlhf_nb.runs.settings import resolve
 
 # What a launcher tells its ranks. A lesson started from one of them is a run of its own.
 _RANK_VARIABLES = re.compile(
@@ -95,8 +96,6 @@ def launch(
     neighbours: int = 1,
 ) -> Path:
     """`execute` for any thread. The cores are shared with `neighbours` runs, this one included."""
-    from rlhf_nb.runs.settings import resolve
-
     notebook = notebook_path(lesson)
     if processes < 1:
         raise InputError(f"processes must be at least 1, not {processes}.")

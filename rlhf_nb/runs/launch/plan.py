@@ -5,18 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_nb.errors import InputError, nearest
-from rlhf_nb.runs._conflicts import Incomparable
 from rlhf_nb.runs.course import check_name
+from rlhf_nb.runs.lessons import LESSONS
+from rlhf_nb.runs.lessons.schema import Incomparable, Settings
+from rlhf_nb.runs.settings import profile_defaults
 from rlhf_nb.runs.storage.folder import finished
 
 
 def distribute(lessons: Sequence[str], given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Each lesson's parameters. `beta` reaches all that take it; `ppo.beta` one, and it wins."""
-    from rlhf_nb.runs.settings import LESSONS
-
     for lesson in lessons:
         check_name(lesson)
-    takes = {lesson: {*LESSONS[lesson].model_fields, "overrides"} for lesson in lessons}
+    takes = {lesson: {*LESSONS[lesson].settings.model_fields, "overrides"} for lesson in lessons}
     plan: dict[str, dict[str, Any]] = {lesson: {} for lesson in lessons}
     for key in sorted(given, key=lambda key: "." in key):
         only, _, name = key.rpartition(".")
@@ -35,15 +35,13 @@ def distribute(lessons: Sequence[str], given: Mapping[str, Any]) -> dict[str, di
     return plan
 
 
-def check_comparable(settings: Any, planned: Mapping[str, Any]) -> None:
+def check_comparable(settings: Settings, planned: Mapping[str, Settings]) -> None:
     """Refuse lesson 06 if the ppo and vas runs that it would open are not of one story.
 
     `planned` holds the settings of those that are about to be run.
     """
-    from rlhf_nb.runs.settings import profile_defaults
-
     models = set()
-    for lesson in ("ppo", "vas"):
+    for lesson in LESSONS["compare"].needs:
         used = finished(settings.output_dir / lesson).get("settings", {})
         if lesson in planned:
             used = dict(planned[lesson])

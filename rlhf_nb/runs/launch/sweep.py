@@ -9,7 +9,6 @@ import math
 import re
 import statistics
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,10 @@ from filelock import FileLock, Timeout
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.files import read_json, write_text
-from rlhf_nb.runs.launch.execute import Stop, deferred_signals, launch
+from rlhf_nb.runs.launch.execute import Stop, launch
 from rlhf_nb.runs.launch.plan import distribute
+from rlhf_nb.runs.launch.together import side_by_side
+from rlhf_nb.runs.settings import resolve
 from rlhf_nb.runs.storage.folder import finished
 
 _RESULTS = [
@@ -77,33 +78,31 @@ def sweep(
         lock = FileLock(root / ".sweep.lock").acquire(timeout=0)
     except Timeout:
         raise InputError(f"Another sweep is running in {root}. Wait, or change folder.") from None
-    with lock, deferred_signals() as stop:
-        waiting = []
+    with lock:
+        waiting: dict[str, _Run] = {}
         for run in runs:
             if run.error:
                 print(f"{run.folder.name}: refused: {run.error}", flush=True)
             elif _finished(run, lesson):
                 print(f"{run.folder.name}: already finished, skipped", flush=True)
             else:
-                waiting.append(run)
-        sharing = min(jobs, len(waiting))
-        with ThreadPoolExecutor(jobs) as pool:
-            futures = [pool.submit(_run, r, lesson, stop, processes, sharing) for r in waiting]
-            while wait(futures, timeout=0.2).not_done:
-                pass  # short waits, because Windows delivers Ctrl-C only between them
-        for future in futures:
-            future.result()
-        rows = [_row(run, lesson) for run in runs]
-        _average_over_seeds(runs, rows)
-        _write_csv(root / "summary.csv", rows)
+                waiting[run.folder.name] = run
+
+        def work(name: str, stop: Stop) -> None:
+            _run(waiting[name], lesson, stop, processes, min(jobs, len(waiting)))
+
+        try:
+            list(side_by_side(work, dict.fromkeys(waiting, set()), jobs))
+        finally:  # an interrupted sweep keeps its table too
+            rows = [_row(run, lesson) for run in runs]
+            _average_over_seeds(runs, rows)
+            _write_csv(root / "summary.csv", rows)
     return root, rows
 
 
 def _plan(
     lesson: str, grid: Mapping[str, Sequence[Any]], given: Mapping[str, Any]
 ) -> tuple[Path, list[_Run]]:
-    from rlhf_nb.runs.settings import resolve
-
     fixed, axes = distribute([lesson], given)[lesson], distribute([lesson], grid)[lesson]
     if "output_dir" in axes:
         raise InputError("output_dir cannot be in the grid: the sweep gives each run its own.")
@@ -161,8 +160,6 @@ def _receipt(run: _Run, lesson: str) -> dict[str, Any]:
 
 
 def _run(run: _Run, lesson: str, stop: Stop, processes: int, neighbours: int) -> None:
-    if stop.signal:
-        return
     print(f"{run.folder.name}: started\n", end="", flush=True)  # one write: threads share stdout
     try:
         run.folder.mkdir(exist_ok=True)

@@ -4,10 +4,13 @@ A stored run that lacks a setting takes the default written here. So a new setti
 whatever happened before there was such a setting.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from rlhf_nb.errors import InputError
 
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]
@@ -16,6 +19,28 @@ Weight = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
+
+MODELS = ("model", "reward_model", "reward_base", "value_model", "evaluator")
+INPUTS = (*MODELS, "data", "eval_data", "reward", "judge")  # each may name a local file or folder
+_SCHEDULE = ("final_learning_rate", "schedule_steps")
+_VOIDS = {
+    "data": ("split", "eval_data", "eval_split", "data_weights", "columns", *_SCHEDULE),
+    "eval_data": ("eval_split",),
+    "learning_rate": _SCHEDULE,
+    "passes": ("steps", *_SCHEDULE),
+    "examples": ("steps", *_SCHEDULE),
+    "reward": ("reward_model", "reward_base"),
+    "reward_model": ("reward_base",),
+}
+
+
+class Incomparable(InputError):
+    """Lesson 06 has nothing fair to compare. A run of the whole course skips it."""
+
+
+def _refuse(condition: object, message: str) -> None:
+    if condition:
+        raise InputError(message)
 
 
 class Settings(BaseModel):
@@ -32,6 +57,13 @@ class Settings(BaseModel):
     output_dir: Path
     """Holds a folder per lesson. By default `runs/<profile>` at the course's root."""
 
+    @classmethod
+    def voided(cls, given: Mapping[str, Any]) -> set[str]:
+        """A profile's defaults that fit only its own run, and so go if the user has given these."""
+        return {
+            name for key in given if given[key] or key == "data" for name in _VOIDS.get(key, ())
+        }
+
 
 class OnTheDesk(Settings):
     desk: Literal["cases", "messages"] = "messages"
@@ -40,7 +72,19 @@ class OnTheDesk(Settings):
     """Give the verdict on the desk's validation split, and leave the held-out one unseen."""
 
 
-class Training(Settings):
+class Resumable(Settings):
+    save_every: Count = 50
+    """Steps between checkpoints. The last step is always saved."""
+    resume: bool = False
+    """Go on from the last checkpoint."""
+
+
+class Evaluating(Settings):
+    eval_every: Count | None = None
+    """Steps between evaluations, which also keep the best checkpoint."""
+
+
+class Training(Resumable):
     model: Name
     """The starting model: a Hub id, a folder or `tiny:<architecture>`."""
     data: Name | None = None
@@ -95,12 +139,8 @@ class Training(Settings):
     """Trades time for memory."""
     trust_remote_code: bool = False
     """Lets a model's repository run its own Python."""
-    save_every: Count = 50
-    """Steps between checkpoints. The last step is always saved."""
     plain_checkpoints: bool = False
     """Also write each checkpoint as a model that transformers or PEFT loads."""
-    resume: bool = False
-    """Go on from the last checkpoint."""
     tracker: Literal["none", "tensorboard", "wandb"] = "none"
     """Where else each step is logged."""
     tracker_project: Name = "rlhf-nb"
@@ -109,6 +149,27 @@ class Training(Settings):
     """A private Hub repository that receives the result."""
     push_checkpoints: bool = False
     """With `push_to`, also send the model at each checkpoint, as a commit."""
+
+    @property
+    def trains(self) -> bool:
+        return True
+
+    @model_validator(mode="after")
+    def _fit_the_data(self) -> Self:
+        _refuse(
+            self.quantise != "none" and not self.lora_rank and self.trains,
+            "Quantised weights train only through LoRA: raise lora_rank, or set quantise to none.",
+        )
+        _refuse(self.split and not self.data, "split chooses a part of data, which is not set.")
+        _refuse(
+            self.eval_split and not (self.data or self.eval_data),
+            "eval_split chooses a part of data or eval_data, and neither is set.",
+        )
+        _refuse(
+            isinstance(self, OnTheDesk) and self.rehearse and (self.data or self.eval_data),
+            "rehearse is for the support desk. With your own data, set eval_data instead.",
+        )
+        return self
 
 
 class Generating(Training):
@@ -145,6 +206,12 @@ class Generating(Training):
     warm_start_learning_rate: Positive = 1e-3
     """Its rate, for a LoRA adapter of rank 16 that is then merged."""
 
+    @model_validator(mode="after")
+    def _leave_room(self) -> Self:
+        new, most = self.max_new_tokens, self.max_length
+        _refuse(new + 2 > most, f"max_new_tokens ({new}) leaves no room in max_length ({most}).")
+        return self
+
 
 class Policy(Generating, OnTheDesk):
     reward_model: Name | None = None
@@ -178,6 +245,20 @@ class Policy(Generating, OnTheDesk):
     unfinished_penalty: Weight = 0
     """Taken from the score of a reply that was cut off."""
 
+    @property
+    def names_a_reward(self) -> bool:
+        return bool(self.reward or self.reward_model)
+
+    @model_validator(mode="after")
+    def _have_one_reward(self) -> Self:
+        _refuse(self.reward and self.reward_model, "Give reward or reward_model, not both.")
+        _refuse(
+            self.data and not self.names_a_reward,
+            "With your own data, set reward or reward_model: lesson 02's model knows only the "
+            "support desk.",
+        )
+        return self
+
 
 class Evaluator(Training, OnTheDesk):
     data: Annotated[list[Name], Field(min_length=1)] | None = None  # type: ignore[assignment]
@@ -197,6 +278,20 @@ class Evaluator(Training, OnTheDesk):
     reward: Name | None = None
     """The rubric file to demonstrate. By default the support desk's."""
 
+    @classmethod
+    def voided(cls, given: Mapping[str, Any]) -> set[str]:
+        """It does not count in passes."""
+        return super().voided(given) - (set() if given.get("examples") else {"steps"})
+
+    @model_validator(mode="after")
+    def _fit_a_stream(self) -> Self:
+        _refuse(self.passes != 1, "The evaluator's stream has no passes. Set examples or steps.")
+        _refuse(
+            self.data_weights and len(self.data_weights) != (len(self.data) if self.data else 4),
+            "data_weights needs one weight for each source in data (the course's own has four).",
+        )
+        return self
+
 
 class Relabel(Training, OnTheDesk):
     reward_model: Name | None = None
@@ -212,8 +307,20 @@ class Relabel(Training, OnTheDesk):
     margin: Weight = 0
     """Pairs whose scores lie this close keep their label."""
 
+    @property
+    def trains(self) -> bool:
+        return not self.reward_model
 
-class PPO(Policy):
+    @model_validator(mode="after")
+    def _train_for_folds(self) -> Self:
+        _refuse(
+            self.reward_model and self.folds > 1,
+            "folds trains models, so it cannot go with reward_model.",
+        )
+        return self
+
+
+class PPO(Policy, Evaluating):
     beta: Weight = 0.05
     """The KL weight at the start."""
     kl_target: Positive | None = None
@@ -236,12 +343,31 @@ class PPO(Policy):
     """Rounds of the hacking demonstration."""
     kl_alone: bool = False
     """Repeat the demonstration with the KL term, and nothing else repaired."""
-    eval_every: Count | None = None
-    """Steps between evaluations, which also keep the best checkpoint."""
     reward_base: Name | None = None
     """With no reward given, train a reward model from this one on the pairs in `data`."""
     score_on_main: bool = False
     """With several processes, load the reward on the first only."""
+
+    @property
+    def names_a_reward(self) -> bool:
+        return super().names_a_reward or bool(self.reward_base)
+
+    @classmethod
+    def voided(cls, given: Mapping[str, Any]) -> set[str]:
+        no_kl = given.get("beta") in (0, "0", "0.0")  # so nothing for the controller to do
+        return super().voided(given) | ({"kl_target"} if no_kl else set())
+
+    @model_validator(mode="after")
+    def _suit_ppo(self) -> Self:
+        _refuse(
+            self.top_k or self.top_p < 1,
+            "PPO must score the distribution that it samples: leave top_k at 0 and top_p at 1.",
+        )
+        _refuse(
+            self.kl_target and not self.beta,
+            "kl_target cannot act while beta is 0. Set kl_target to null.",
+        )
+        return self
 
 
 class VAS(Policy):
@@ -262,8 +388,29 @@ class VAS(Policy):
     relevance_mix: Annotated[float, Field(ge=0)] = 1
     """On the support desk, the relevance model's strength as a multiple of the warmth model's."""
 
+    @property
+    def updates_per_batch(self) -> int:
+        return self.epochs * self.batch_size // (self.minibatch_size or self.batch_size)
 
-class OAIF(Generating):
+    @classmethod
+    def voided(cls, given: Mapping[str, Any]) -> set[str]:
+        """The profile's template is its own model's."""
+        return super().voided(given) | ({"template"} if "model" in given else set())
+
+    @model_validator(mode="after")
+    def _fill_batches(self) -> Self:
+        batch, size, updates = self.batch_size, self.minibatch_size or 1, self.updates_per_batch
+        _refuse(
+            batch % size, f"batch_size ({batch}) must be a multiple of minibatch_size ({size})."
+        )
+        _refuse(
+            self.steps and self.steps % updates,
+            f"steps must be a multiple of the {updates} updates that a batch gives.",
+        )
+        return self
+
+
+class OAIF(Generating, Evaluating):
     beta: Positive = 0.1
     """The KL weight."""
     samples_per_prompt: Annotated[int, Field(ge=2)] = 4
@@ -282,11 +429,9 @@ class OAIF(Generating):
     """By default a quarter of the instructions."""
     prompt_style: Literal["short", "chat"] = "short"
     """Three lines, or two user turns with fenced texts."""
-    eval_every: Count | None = None
-    """Steps between evaluations, which also keep the best checkpoint."""
 
 
-class Compare(OnTheDesk):
+class Compare(OnTheDesk, Resumable):
     steps: Count = 24
     """Optimiser updates of online DPO."""
     batch_size: Count = 8
@@ -309,8 +454,15 @@ class Compare(OnTheDesk):
     """Replies drawn for each held-out prompt, at each point."""
     save_every: Count = 8
     """Steps between checkpoints, which are also DPO's points on the frontier."""
-    resume: bool = False
-    """Go on from the last checkpoint."""
+
+    @model_validator(mode="after")
+    def _share_a_start(self) -> Self:
+        if self.profile == "full":
+            raise Incomparable(
+                "compare needs one starting policy and one reward, and the full profile's recipes "
+                "each have their own. Use the laptop profile."
+            )
+        return self
 
 
 class Workbench(Settings):

@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_nb.errors import InputError
+from rlhf_nb.runs.lessons.schema import Settings, Training
 
 
 class Tracker:
     """Does nothing unless the `tracker` setting asks for one. It starts at the first step."""
 
-    def __init__(self, settings: Any, folder: Path) -> None:
-        self.kind = getattr(settings, "tracker", "none")
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        self.kind, self.project = "none", ""
+        if isinstance(settings, Training):
+            self.kind, self.project = settings.tracker, settings.tracker_project
         self.settings, self.folder = settings, folder
         self._tracker: Any = None
         if self.kind != "none" and not find_spec(self.kind):
@@ -48,12 +51,11 @@ class Tracker:
         from accelerate import PartialState, tracking
 
         PartialState(cpu=not torch.cuda.is_available())
-        project = self.settings.tracker_project
         if self.kind == "tensorboard":
-            tracker = tracking.TensorBoardTracker(project, self.folder / "tensorboard")
+            tracker = tracking.TensorBoardTracker(self.project, self.folder / "tensorboard")
         else:
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
             config = self.settings.model_dump(mode="json")
-            tracker = tracking.WandBTracker(project, dir=str(self.folder), config=config)
+            tracker = tracking.WandBTracker(self.project, dir=str(self.folder), config=config)
         tracker.start()
         return tracker

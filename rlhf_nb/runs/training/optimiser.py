@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.runs import processes
+from rlhf_nb.runs.lessons.schema import Compare, Training
 
 
 class Optimiser:
@@ -53,9 +54,22 @@ class Optimiser:
             self._use_deepspeed()
 
     @classmethod
-    def from_settings(cls, model: nn.Module, settings: Any) -> "Optimiser":
-        names = (cls.__init__.__kwdefaults__ or {}).keys() & type(settings).model_fields.keys()
-        return cls(model, settings.learning_rate, **{n: getattr(settings, n) for n in names})
+    def from_settings(cls, model: nn.Module, settings: Training | Compare) -> "Optimiser":
+        s = settings
+        if isinstance(s, Compare):
+            return cls(model, s.learning_rate, micro_batch_size=s.micro_batch_size)
+        return cls(
+            model,
+            s.learning_rate,
+            final_learning_rate=s.final_learning_rate,
+            schedule_steps=s.schedule_steps,
+            optimiser=s.optimiser,
+            adam_betas=s.adam_betas,
+            adam_eps=s.adam_eps,
+            weight_decay=s.weight_decay,
+            max_grad_norm=s.max_grad_norm,
+            micro_batch_size=s.micro_batch_size,
+        )
 
     def __str__(self) -> str:
         return f"{sum(p.numel() for p in self.weights.values()):,} trainable weights"
@@ -68,6 +82,22 @@ class Optimiser:
     def set_learning_rate(self) -> None:
         for group in self.adam.param_groups:
             group["lr"] = self.learning_rate
+
+    def update(
+        self, batch: Any, loss: Callable[[Any], Tensor], mask: Tensor | None = None
+    ) -> dict[str, Any]:
+        """Step downhill on `loss(batch)`, a mean over the batch's rows or its `mask`'s tokens.
+
+        `batch` is anything that can be sliced. It is split to fit in memory, and its gradient is
+        averaged with those of any other processes. Returns the `loss` and the `learning_rate`.
+        """
+        sizes = torch.ones(len(batch)) if mask is None else mask.sum(dim=1)
+        total = 0.0
+        for rows, share in self.micro_batches(sizes):
+            total += self.backward(share * loss(batch[int(rows[0]) : int(rows[-1]) + 1]))
+        stats = {"loss": sum(processes.gather(total)), "learning_rate": self.learning_rate}
+        self.step()
+        return stats
 
     def micro_batches(self, sizes: Tensor) -> Iterator[tuple[Tensor, float]]:
         """Split a batch: the rows of each part, and its share of the whole batch's mean loss.

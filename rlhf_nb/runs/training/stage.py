@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from itertools import count, islice
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from tqdm import tqdm
@@ -23,11 +23,11 @@ from tqdm import tqdm
 from rlhf_nb.errors import InputError
 from rlhf_nb.files import read_json, write_json
 from rlhf_nb.runs import processes
+from rlhf_nb.runs.lessons import LESSONS
+from rlhf_nb.runs.lessons.schema import Evaluating, Resumable, Training
 from rlhf_nb.runs.storage.checkpoints import checkpoints, load_weights, save_checkpoint
+from rlhf_nb.runs.storage.keeper import Keeper
 from rlhf_nb.runs.training.optimiser import Optimiser
-
-if TYPE_CHECKING:
-    from rlhf_nb.runs.run import Run
 
 T = TypeVar("T")
 Stats = dict[str, Any]  # numbers by name, and optionally `details`: samples to look at
@@ -55,7 +55,7 @@ class Stage:
 
     def __init__(
         self,
-        run: "Run",
+        run: Keeper[Resumable],
         name: str,
         optimiser: Optimiser,
         steps: int,
@@ -113,56 +113,39 @@ class Stage:
         evaluate: Callable[[], Stats] | None = None,
         watch: Callable[["Stage"], None] | None = None,
     ) -> "Stage":
-        """Run a training loop to its end."""
-        with self.recording(evaluate, watch) as record:
-            for stats in loop:
-                record(stats)
-        return self
-
-    @contextmanager
-    def recording(
-        self,
-        evaluate: Callable[[], Stats] | None = None,
-        watch: Callable[["Stage"], None] | None = None,
-    ) -> Iterator[Callable[[Stats], None]]:
-        """Gives the function to call after each step, which logs, evaluates and saves.
+        """Run a training loop to its end, logging each step, evaluating and saving.
 
         `evaluate` returns at least `reward`. It runs first, last and every `eval_every` steps.
         """
-        every = getattr(self.run.settings, "eval_every", None)
-        evaluate = evaluate if every else None
-        clock = time.perf_counter()
-
-        def record(stats: Stats) -> None:
-            nonlocal clock
-            self._add(stats, time.perf_counter() - clock)
-            shown = {k: self.history[-1][k] for k in ("loss", "reward", "kl") if k in stats}
-            bar.set_postfix(shown, refresh=False)
-            bar.update()
-            last = self.step == self.steps
-            if evaluate and every and (last or self.step % every == 0):
-                self._evaluate(evaluate)
-            if self.step % self._per_batch == 0:
-                stop = any(processes.gather(self._stop))
-                if stop or last or self.step % self.run.settings.save_every < self._per_batch:
-                    self._save()
-                if stop:
-                    print(f"\nSaved step {self.step}. Set resume to true to go on from it.")
-                    raise KeyboardInterrupt
-            if watch:
-                watch(self)
-            clock = time.perf_counter()
-
-        if evaluate and not self.evaluations:
+        s = self.run.settings
+        every = s.eval_every if isinstance(s, Evaluating) else None
+        if evaluate and every and not self.evaluations:
             self._evaluate(evaluate)
-        with (
-            self._stopping_gently(),
-            progress_bar(None, self.name, total=self.steps, initial=self.step) as bar,
-        ):
-            yield record
+        bar = progress_bar(None, self.name, total=self.steps, initial=self.step)
+        with self._stopping_gently(), bar:
+            clock = time.perf_counter()
+            for stats in loop:
+                self._add(stats, time.perf_counter() - clock)
+                shown = {k: self.history[-1][k] for k in ("loss", "reward", "kl") if k in stats}
+                bar.set_postfix(shown, refresh=False)
+                bar.update()
+                last = self.step == self.steps
+                if evaluate and every and (last or self.step % every == 0):
+                    self._evaluate(evaluate)
+                if self.step % self._per_batch == 0:
+                    stop = any(processes.gather(self._stop))
+                    if stop or last or self.step % s.save_every < self._per_batch:
+                        self._save()
+                    if stop:
+                        print(f"\nSaved step {self.step}. Set resume to true to go on from it.")
+                        raise KeyboardInterrupt
+                if watch:
+                    watch(self)
+                clock = time.perf_counter()
         self._close()
         if watch:
             watch(self)
+        return self
 
     def _close(self) -> None:
         """Write `training/<stage>.json`, the record that the training view reads."""
@@ -198,11 +181,9 @@ class Stage:
 
     def _save(self) -> None:
         model: Any = self.optimiser.model
-        s = dict(self.run.settings)
-        # Only the stage that gives the lesson's result: not a warm start or a demonstration.
-        main = self.name in ("evaluator", "ppo", "value_model", "oaif")
-        push = main and s.get("push_to") and s.get("push_checkpoints")
-        publish = model.save if push or s.get("plain_checkpoints") else None
+        s, main = self.run.settings, self.name == LESSONS[self.run.lesson].stage
+        push = main and isinstance(s, Training) and s.push_to and s.push_checkpoints
+        publish = model.save if push or (isinstance(s, Training) and s.plain_checkpoints) else None
         state = {name: part.state_dict() for name, part in self._state.items()}
         self.run.write(
             lambda: save_checkpoint(

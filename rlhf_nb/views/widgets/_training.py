@@ -11,7 +11,7 @@ from IPython.display import display
 
 from rlhf_nb.errors import InputError, nearest
 from rlhf_nb.files import read_json
-from rlhf_nb.runs.course import NOTEBOOKS
+from rlhf_nb.runs.lessons import COURSE
 from rlhf_nb.runs.storage.folder import finished
 from rlhf_nb.runs.training.stage import Stage
 from rlhf_nb.views.widgets import _html as h
@@ -90,7 +90,7 @@ def recorded_stages(folder: Path) -> dict[str, Path]:
     def of(lesson: Path) -> list[Path]:
         return sorted(lesson.glob("training/*.json"), key=lambda path: path.stat().st_mtime)
 
-    lessons = [folder / name for name in NOTEBOOKS if finished(folder / name)]
+    lessons = [folder / name for name in COURSE if finished(folder / name)]
     return {path.stem: path for path in of(folder)} or {
         f"{lesson.name}/{path.stem}": path for lesson in lessons for path in of(lesson)
     }

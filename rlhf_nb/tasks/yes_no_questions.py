@@ -10,18 +10,15 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from rlhf_nb.errors import InputError
-from rlhf_nb.maths import sequence_logprobs
 from rlhf_nb.models.language import LanguageModel
-from rlhf_nb.recipes.building import case_of
 from rlhf_nb.records import Row, read_rows
-from rlhf_nb.rewards import yes_no_probabilities
-from rlhf_nb.runs import processes
+from rlhf_nb.rewards import Rubric
+from rlhf_nb.runs.course import data_file
+from rlhf_nb.runs.lessons.schema import Evaluator
 from rlhf_nb.runs.training.stage import seed_from
-from rlhf_nb.tasks.splits import desk_splits, eval_rows
+from rlhf_nb.tasks.cases import desk_splits
+from rlhf_nb.tasks.splits import case_of, eval_rows
 
 _WARM_WORDS, _COLD_WORDS = ("warm", "kind", "friendly"), ("rude", "curt")
 _FOLLOW_UP = "rlhf_nb_follow_up"  # a row that goes into training straight after this one
@@ -81,6 +78,7 @@ class Mixture:
     heldout: dict[str, list[Row]]
     validation: dict[str, list[Row]] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
+    chance: float | None = None  # the accuracy of guessing, where the answers are balanced
 
     def fits(self, model: LanguageModel, row: Row) -> bool:
         codec = model.codec
@@ -127,7 +125,11 @@ def _shuffled(rows: Iterable[Row], shuffler: random.Random, size: int) -> Iterat
     yield from shuffler.sample(held, len(held))
 
 
-def evaluator_data(s: Any) -> Mixture:
+def rubric_for(s: Evaluator) -> Rubric:
+    return Rubric.read(s.reward or data_file("support_desk.rubric"))
+
+
+def evaluator_data(s: Evaluator) -> Mixture:
     named = eval_rows(s, "replies")
     heldout = {"eval_data": list(islice(named, s.eval_size))} if named else {}
     if not s.data:
@@ -141,9 +143,8 @@ def evaluator_data(s: Any) -> Mixture:
         train = desk_questions(splits.train, s.negations) | {"instruction": instructions}
         sources: dict[str, Any] = {name: rows.copy for name, rows in train.items()}
         heldout = heldout or desk_questions(splits.heldout, 1 if s.negations else 0)
-        return Mixture(
-            sources, s.data_weights or _DESK_WEIGHTS, heldout, desk_questions(splits.validation)
-        )
+        weights, validation = s.data_weights or _DESK_WEIGHTS, desk_questions(splits.validation)
+        return Mixture(sources, weights, heldout, validation, chance=0.5)
     sources = {}
     for number, source in enumerate(s.data, 1):
         name = f"{number}. {Path(source).name}"
@@ -164,58 +165,3 @@ def evaluator_data(s: Any) -> Mixture:
 
 def _without(read: Callable[[], Iterator[Row]], prompts: set[str]) -> Iterator[Row]:
     return (row for row in read() if row["prompt"] not in prompts)
-
-
-def is_yes_no(row: Row) -> bool:
-    return row["reply"].strip().lower() in ("yes", "no")
-
-
-def correct(model: LanguageModel, rows: Sequence[Row]) -> Tensor:
-    """1 where the likelier of yes and no is the right answer."""
-
-    def work(part: Sequence[Row]) -> list[bool]:
-        yes, no = yes_no_probabilities(model, [row["prompt"] for row in part])
-        return [
-            (row["reply"].strip().lower() == "yes") == says
-            for row, says in zip(part, (yes > no).tolist(), strict=True)
-        ]
-
-    return torch.tensor(processes.shared(work, rows)).float()
-
-
-@torch.no_grad()
-def likelihood(model: LanguageModel, rows: Sequence[Row]) -> Tensor:
-    """The mean log-probability of the tokens of each written reply."""
-
-    def work(part: Sequence[Row]) -> list[float]:
-        batches = (model.encode(part[i : i + 16]) for i in range(0, len(part), 16))
-        means = [sequence_logprobs(model.logprobs(b), b.mask) / b.mask.sum(dim=1) for b in batches]
-        return torch.cat(means).tolist()
-
-    return torch.tensor(processes.shared(work, rows))
-
-
-def examine(model: LanguageModel, data: Mixture) -> dict[str, tuple[Tensor, list[str]]]:
-    """For each held-out set, a result per row that fits, and the case that the row belongs to.
-
-    Accuracies come first, and the very first is the headline.
-    """
-    accuracies: dict[str, tuple[Tensor, list[Any]]] = {}
-    likelihoods = {}
-    for name, rows in data.heldout.items():
-        fitting = [row for row in rows if data.fits(model, row)]
-        data.counts[f"held out from {name}, but longer than max_length"] = len(rows) - len(fitting)
-        questions = [row for row in fitting if is_yes_no(row)]
-        if len(questions) > len(fitting) / 2:
-            accuracies[f"accuracy ({name})"] = (
-                correct(model, questions),
-                [r.get("case", r["prompt"]) for r in questions],
-            )
-        elif fitting:
-            likelihoods[f"log-likelihood per token ({name})"] = (
-                likelihood(model, fitting),
-                [r["prompt"] for r in fitting],
-            )
-    if not (accuracies or likelihoods):
-        raise InputError(f"No held-out row fits in max_length={model.codec.max_length}.")
-    return accuracies | likelihoods

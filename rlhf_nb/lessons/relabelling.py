@@ -1,0 +1,1 @@
+from rlhf_nb.recipes import relabel_all, tally, verdicts_on

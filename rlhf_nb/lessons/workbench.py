@@ -1,0 +1,1 @@
+from rlhf_nb.recipes import Bench

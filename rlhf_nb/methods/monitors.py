@@ -1,0 +1,140 @@
+"""The numbers that tell a healthy run from a sick one. Training does not depend on them."""
+
+import math
+import warnings
+from statistics import fmean
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from rlhf_nb.maths import kl_estimate, masked_mean, sequence_logprobs
+from rlhf_nb.methods import Stats
+from rlhf_nb.methods.batches import Pairs, Rollout, Scored
+from rlhf_nb.models.actor_critic import ActorCritic
+
+
+class PPOMonitor:
+    """`see` is shown each micro-batch, and `round` sums up a round."""
+
+    def __init__(self, agent: ActorCritic, clip: float, value_clip: float, weight: float) -> None:
+        self.agent, self.clip, self.value_clip, self.weight = agent, clip, value_clip, weight
+        self.updates: list[dict[str, float]] = []
+        self.tokens: list[float] = []
+        self.negative_rounds = 0
+
+    @torch.no_grad()
+    def see(
+        self, old: Rollout, logprobs: Tensor, values: Tensor, actor: Tensor, critic: Tensor
+    ) -> None:
+        log_ratio, moved, mask = logprobs - old.logprobs, values - old.values, old.mask
+        numbers = {
+            "loss": actor + self.weight * critic,
+            "policy_loss": actor,
+            "value_loss": critic,
+            "ratio": masked_mean(log_ratio.exp(), mask),
+            "clip_fraction": masked_mean((log_ratio.expm1().abs() > self.clip).float(), mask),
+            "value_clip_fraction": masked_mean((moved.abs() > self.value_clip).float(), mask),
+        }
+        self.updates.append({name: value.item() for name, value in numbers.items()})
+        self.tokens.append(mask.sum().item())
+
+    def round(self, rollout: Rollout, scores: Tensor, ref_logprobs: Tensor) -> Stats:
+        samples, values, advantages = rollout.samples, rollout.values, rollout.advantages
+        mask, log_ratio = rollout.mask, rollout.logprobs - ref_logprobs
+        returns = rollout.returns[mask]
+        kl = sequence_logprobs(log_ratio, mask).mean().item()
+        self.negative_rounds = self.negative_rounds + 1 if kl < -0.1 else 0
+        if self.negative_rounds == 3:
+            warnings.warn(
+                "The KL stays negative: the distribution sampled is not the one scored.",
+                stacklevel=2,
+            )
+        stats: Stats = {
+            name: fmean([update[name] for update in self.updates], self.tokens)
+            for name in self.updates[0]
+        }
+        self.updates, self.tokens = [], []
+        spread, unexplained = (x.var(correction=0).item() for x in (returns, advantages[mask]))
+        shown = [
+            {
+                "prompt": samples[i].row["prompt"],
+                "reply": samples[i].reply,
+                "reward": scores[i].item(),
+                "tokens": self.agent.pieces(samples[i].reply_ids),
+                "kl": log_ratio[i][mask[i]].tolist(),
+                "value": values[i][mask[i]].tolist(),
+                "advantage": advantages[i][mask[i]].tolist(),
+            }
+            for i in range(0, len(samples), max(1, len(samples) // 4))
+        ]
+        return stats | {
+            "reward": scores.mean().item(),
+            "reward_std": scores.std(correction=0).item(),
+            "kl": kl_estimate(rollout.logprobs, ref_logprobs, mask).mean().item(),
+            "log_ratio": kl,
+            "value_mean": values[mask].mean().item(),
+            "value_std": values[mask].std(correction=0).item(),
+            "return_mean": returns.mean().item(),
+            "return_std": spread**0.5,
+            "explained_variance": 1 - unexplained / spread if spread else 0.0,
+            "length": mask.sum().item() / len(samples),
+            "unfinished": 1 - samples.finished.float().mean().item(),
+            "details": {"samples": shown},
+        }
+
+
+class VASMonitor:
+    def __init__(self) -> None:
+        self.seen: list[Tensor] = []
+
+    def see(self, part: Scored, values: Tensor, targets: Tensor) -> None:
+        self.seen.append(torch.stack([values.detach(), targets])[:, part.states])
+
+    def step(self, batch: Scored) -> Stats:
+        (values, targets), self.seen = torch.cat(self.seen, dim=1), []
+        return {
+            "value_error": (values - targets).abs().mean().item(),
+            "value_mean": values.mean().item(),
+            "value_std": values.std(correction=0).item(),
+            "return_mean": targets.mean().item(),
+            "return_std": targets.std(correction=0).item(),
+            "score_mean": batch.scores.mean().item(),
+            "score_std": batch.scores.std(correction=0).item(),
+            "length": batch.mask.sum().item() / len(batch),
+            "prompt_length": sum(len(s.prompt_ids) for s in batch.samples) / len(batch),
+        }
+
+
+class DPOMonitor:
+    def __init__(self, beta: float) -> None:
+        self.beta, self.seen = beta, list[Tensor]()
+
+    def see(self, *logprobs: Tensor) -> None:
+        """The policy's, of the chosen and the rejected replies, and then the reference's."""
+        now, ref = torch.stack(logprobs).detach().chunk(2)
+        self.seen.append(torch.cat([now, self.beta * (now - ref)]))
+
+    def step(self, pairs: Pairs, scores: Float[Tensor, "prompt sample"]) -> Stats:
+        """With no pair at all, the step reports the loss of a tie: log 2."""
+        table, self.seen = torch.cat(self.seen or [torch.zeros(4, 1)], dim=1), []
+        names = ("chosen_logprob", "rejected_logprob", "chosen_reward", "rejected_reward")
+        n, sides = scores.shape[1], zip(pairs.chosen.tolist(), pairs.rejected.tolist(), strict=True)
+        picked = {b // n: {"chosen": b % n, "rejected": w % n} for b, w in sides}
+        groups = [
+            {
+                "prompt": pairs.samples[i * n].row["prompt"],
+                "replies": pairs.samples.replies[i * n : (i + 1) * n],
+                "rewards": scores[i].tolist(),
+                **picked.get(i, {"chosen": None, "rejected": None}),
+            }
+            for i in range(min(len(scores), 3))
+        ]
+        return dict(zip(names, table.mean(dim=1).tolist(), strict=True)) | {
+            **({} if len(pairs) else {"loss": math.log(2)}),
+            "margin": (table[2] - table[3]).mean().item(),
+            "accuracy": (table[2] > table[3]).float().mean().item(),
+            "reward": scores.mean().item(),
+            "ties": len(scores) - len(pairs),
+            "details": {"groups": groups},
+        }

@@ -1,0 +1,75 @@
+"""Lesson 01's length, and its held-out examination."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf_nb.errors import InputError
+from rlhf_nb.maths import sequence_logprobs
+from rlhf_nb.models.language import LanguageModel
+from rlhf_nb.records import Row
+from rlhf_nb.rewards import yes_no_probabilities
+from rlhf_nb.runs import processes
+from rlhf_nb.runs.lessons.schema import Evaluator
+from rlhf_nb.tasks.yes_no_questions import Mixture
+
+
+def evaluator_steps(s: Evaluator) -> int:
+    return s.steps or max(1, s.examples // (s.batch_size * processes.count()))
+
+
+def is_yes_no(row: Row) -> bool:
+    return row["reply"].strip().lower() in ("yes", "no")
+
+
+def correct(model: LanguageModel, rows: Sequence[Row]) -> Tensor:
+    """1 where the likelier of yes and no is the right answer."""
+
+    def work(part: Sequence[Row]) -> list[bool]:
+        yes, no = yes_no_probabilities(model, [row["prompt"] for row in part])
+        return [
+            (row["reply"].strip().lower() == "yes") == says
+            for row, says in zip(part, (yes > no).tolist(), strict=True)
+        ]
+
+    return torch.tensor(processes.shared(work, rows)).float()
+
+
+@torch.no_grad()
+def likelihood(model: LanguageModel, rows: Sequence[Row]) -> Tensor:
+    """The mean log-probability of the tokens of each written reply."""
+
+    def work(part: Sequence[Row]) -> list[float]:
+        batches = (model.encode(part[i : i + 16]) for i in range(0, len(part), 16))
+        means = [sequence_logprobs(model.logprobs(b), b.mask) / b.mask.sum(dim=1) for b in batches]
+        return torch.cat(means).tolist()
+
+    return torch.tensor(processes.shared(work, rows))
+
+
+def examine(model: LanguageModel, data: Mixture) -> dict[str, tuple[Tensor, list[str]]]:
+    """For each held-out set, a result per row that fits, and the case that the row belongs to.
+
+    Accuracies come first, and the very first is the headline.
+    """
+    accuracies: dict[str, tuple[Tensor, list[Any]]] = {}
+    likelihoods = {}
+    for name, rows in data.heldout.items():
+        fitting = [row for row in rows if data.fits(model, row)]
+        data.counts[f"held out from {name}, but longer than max_length"] = len(rows) - len(fitting)
+        questions = [row for row in fitting if is_yes_no(row)]
+        if len(questions) > len(fitting) / 2:
+            accuracies[f"accuracy ({name})"] = (
+                correct(model, questions),
+                [r.get("case", r["prompt"]) for r in questions],
+            )
+        elif fitting:
+            likelihoods[f"log-likelihood per token ({name})"] = (
+                likelihood(model, fitting),
+                [r["prompt"] for r in fitting],
+            )
+    if not (accuracies or likelihoods):
+        raise InputError(f"No held-out row fits in max_length={model.codec.max_length}.")
+    return accuracies | likelihoods
