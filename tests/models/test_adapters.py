@@ -202,7 +202,8 @@ def score(evaluator, classifier, value, rows):
 if __name__ == "__main__":
     import json, pathlib, sys
     from rlhf_nb.models.classifier import Classifier, Loading
-    from rlhf_nb.models.value import LanguageModel, ValueModel
+    from rlhf_nb.models.language import LanguageModel
+    from rlhf_nb.models.value import ValueModel
 
     kinds = LanguageModel, Classifier, ValueModel
     models = [k.load(pathlib.Path(sys.argv[1], k.__name__), Loading("float32")) for k in kinds]
