@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_nb.errors import InputError, nearest
+from rlhf_nb.files import find_encoding
 from rlhf_nb.records import _text
 from rlhf_nb.records._splits import Row, Split
 
@@ -109,8 +110,9 @@ def _file(path: Path, known: Collection[str]) -> Source:
         raise InputError(f"{path} is a workbook or a zip archive. Save it as CSV, or unpack it.")
     if suffix in (".parquet", ".arrow"):
         raise InputError(f"{path} is not a Parquet file. For a saved dataset, name its folder.")
-    encoding = _text.find_encoding(path)
-    facts = {"encoding": encoding}
+    with _text.open_bytes(path) as file:
+        encoding = find_encoding(file, path)
+    facts = {"encoding": encoding.replace("_", "-").removesuffix("-sig")}
     with _text.open_text(path, encoding) as text:
         looks_json = re.match(r'\s*(\[\s*)?\{\s*"', text.read(4096))
     if looks_json or suffix in (".json", ".jsonl", ".ndjson"):

@@ -1,12 +1,10 @@
-"""Text files as people save them: the encoding, then JSON, tables or plain lines, streamed."""
+"""Text files as people save them: JSON, tables or plain lines, streamed."""
 
-import codecs
 import csv
 import gzip
 import io
 import json
 import re
-import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator
 from functools import lru_cache
@@ -25,15 +23,6 @@ TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
 Located = Iterator[tuple[str, Any]]  # ("line 3", the value found there)
 
 _BLOCK = 1 << 18
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16, whose mark is a prefix of this one
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-# What Cyrillic, Asian, Central European and Mac encodings look like when read as Windows-1252.
-_NOT_WESTERN = re.compile(r"\ufffd|[^\x00-\x7f]{4}|[a-z][À-ÖØ-ÞŠŒŽŸƒ†‡ˆ‰¹¿]|[³±][a-z]")
 _GAP = re.compile(r"[\s,\ufeff]*")  # joined files leave byte-order marks between rows
 _QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 
@@ -60,30 +49,6 @@ def open_bytes(path: Path) -> IO[bytes]:
 def open_text(path: Path, encoding: str) -> IO[str]:
     # Undecodable bytes become lone surrogates, which the row check reports by line and field.
     return io.TextIOWrapper(open_bytes(path), encoding, errors="surrogateescape", newline="")
-
-
-def find_encoding(path: Path) -> str:
-    """The encoding that the byte-order mark, or else the first non-ASCII text, points to."""
-    with open_bytes(path) as file:
-        block = file.read(_BLOCK)
-        for mark, encoding in _BOMS.items():
-            if block.startswith(mark):
-                return encoding
-        if block[:2].count(0) == 1:
-            return "utf-16-be" if block[0] == 0 else "utf-16-le"
-        while block and block.isascii():
-            block = file.read(_BLOCK)
-        block += file.read(4)  # the block may end inside its only non-ASCII character
-    if block.isascii() or not block.decode("utf-8", "ignore").isascii():
-        return "utf-8"
-    if _NOT_WESTERN.search(block.decode("cp1252", "replace")):
-        return "utf-8"  # no guess: the row check will name the first line that is not UTF-8
-    warnings.warn(
-        f"{path} is not UTF-8, so it is read as Windows-1252. "
-        "If accented letters look wrong, save it as UTF-8.",
-        stacklevel=2,
-    )
-    return "cp1252"
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> Row:

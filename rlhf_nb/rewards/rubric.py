@@ -1,5 +1,6 @@
 """Any list of yes/no questions as a reward."""
 
+import io
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from rlhf_nb.errors import InputError
+from rlhf_nb.files import find_encoding
 from rlhf_nb.maths import soft_minimum, yes_no_score
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.rewards.base import Reward
@@ -36,8 +38,7 @@ class Rubric:
     def read(cls, path: str | Path) -> Self:
         try:
             raw = Path(path).read_bytes()
-            text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-            return cls.parse(text)
+            return cls.parse(raw.decode(find_encoding(io.BytesIO(raw), Path(path))))
         except (OSError, UnicodeError, InputError) as error:
             raise InputError(f"{path} is not a usable rubric. {error}") from error
 

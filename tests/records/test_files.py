@@ -71,6 +71,40 @@ def test_windows_1252_is_read_with_a_warning(read):
         assert read("old.csv", table().encode("cp1252")) == ROWS
 
 
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("encoding", UNICODE)
+@pytest.mark.parametrize(
+    "text", ["Hi", "ok?", "a 😊 你好", "cafÃ© â€™", "\x1b[31mred\x07", "charset=cp1251 é", "+/v8 x"]
+)
+def test_short_or_odd_unicode_is_read_as_it_is(read, text, encoding):
+    assert read("a.txt", text.encode(encoding), "prompts") == [{"prompt": text}]
+
+
+@pytest.mark.parametrize(
+    "text", ["é", "It’s “late” – €5", "één monitor", "Größe ändern für Müller"]
+)
+def test_the_warning_quotes_what_windows_1252_gives(read, text):
+    with pytest.warns(UserWarning, match=f"gives '.*{text.split()[0]}"):
+        [row] = read("a.csv", f"prompt,reply\nWhere is my order?,{text}".encode("cp1252"))
+    assert row["reply"] == text
+
+
+@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+@pytest.mark.parametrize(
+    ("encoding", "letter"), [("utf-8", "€"), ("utf-16", "😊"), ("utf-16-be", "😊"), ("cp1252", "é")]
+)
+def test_a_late_letter_is_read_wherever_a_block_ends(read, monkeypatch, encoding, letter):
+    monkeypatch.setattr("rlhf_nb.files._BLOCK", 64)
+    for length in range(25, 135):
+        text = ("some words " * 20)[:length] + letter + " end"
+        assert read("a.gz", gzip.compress(f"prompt\n{text}".encode(encoding)), "prompts") == [
+            {"prompt": text}
+        ]
+
+
 def test_spaces_after_commas_are_dropped_only_if_the_header_has_them(read):
     assert read("a.csv", 'prompt, reply\nq, "a, b"\n') == [{"prompt": "q", "reply": "a, b"}]
     assert read("a.csv", "prompt,reply\nq, a\n") == [{"prompt": "q", "reply": " a"}]
@@ -111,6 +145,9 @@ REFUSED = {
     "deep.jsonl": (GOOD + '{"x": ' + "[" * 70 + "]" * 70 + "}", "line 3.*limit of 64"),
     "deeper.jsonl": (GOOD + '{"x": ' + "[" * 100_000, "line 3.*limit of 64"),
     "russian.csv": ("prompt,reply\nq,Привет\n".encode("cp1251"), "line 2, field 'reply'.*UTF-8"),
+    "mixed.csv": ("prompt,reply\nq,café\n".encode() + b"q,n\xe9\n", "line 3, field 'reply'.*UTF-8"),
+    "cut.txt": ("one\ntwo".encode("utf-16")[:-1], "line 1.*UTF-8"),
+    "cut-no-mark.txt": ("one\ntwo".encode("utf-16-le")[:-1], "truncated data"),
     "wide.csv": ('prompt,reply\n"q\nq",a\nwell, q,a\n', "line 4: 3 cells under 2"),
     "short.csv": ("prompt,reply\nq,a\nq\n", "line 3: the field 'reply' is missing"),
     "quote.csv": ('prompt,reply\nq,a\n"q,a\nq,a\n', "line 3: a double quote"),

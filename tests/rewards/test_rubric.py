@@ -36,7 +36,7 @@ def test_a_rubric_is_parsed_and_braces_in_the_texts_stay_text():
     ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_a_rubric_saved_on_windows_reads_the_same(tmp_path, encoding):
     (tmp_path / "r").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
     assert Rubric.read(tmp_path / "r") == Rubric.parse(TEXT)
