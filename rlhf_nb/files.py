@@ -1,9 +1,11 @@
 """Files: written whole or not at all, and read in the encoding that they were saved in."""
 
+import glob
 import json
 import math
 import os
 import shutil
+import uuid
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,10 +22,13 @@ _BY_FIRST_ZERO = {0: ["utf_16_be", "utf_32_be", "utf_32"], 1: ["utf_16_le", "utf
 
 
 @contextmanager
-def atomic(target: Path) -> Iterator[Path]:
-    """A path to write a file or folder at. It becomes `target` once it is all on disk."""
-    draft, old = (target.with_name(f".{target.name}.{end}") for end in ("partial", "old"))
-    _remove(draft)
+def replacing(target: Path) -> Iterator[Path]:
+    """A path to write a file or folder at. It becomes `target` once it is all on disk.
+
+    Each writer has a draft of its own, and errors pass through as they are.
+    """
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    old = draft.with_suffix(".old")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield draft
@@ -31,26 +36,37 @@ def atomic(target: Path) -> Iterator[Path]:
             if path.is_file():
                 with path.open("rb+") as file:
                     os.fsync(file.fileno())
-        if target.is_dir():
-            _remove(old)
+        if draft.is_dir() and target.is_dir():
             target.rename(old)
         draft.replace(target)
+    finally:
+        if old.exists() and not target.exists():
+            old.rename(target)
         _remove(old)
+        _remove(draft)
+
+
+@contextmanager
+def atomic(target: Path) -> Iterator[Path]:
+    """`replacing` for a target with one writer: clears dead drafts, and explains a failure."""
+    try:
+        for dead in target.parent.glob(f".{glob.escape(target.name)}.????????.partial"):
+            _remove(dead)
+        with replacing(target) as draft:
+            yield draft
     except InputError:
         raise
     except Exception as error:  # a full disk is an OSError, a RuntimeError or safetensors' own
         raise InputError(
             f"Could not write {target}: {error}. What was saved before is whole."
         ) from error
-    finally:
-        _remove(draft)
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+    elif os.path.lexists(path):
+        path.unlink()
 
 
 def write_json(path: Path, content: Any) -> None:

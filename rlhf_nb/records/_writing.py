@@ -4,18 +4,16 @@ import base64
 import csv
 import json
 import math
-import os
 import re
-import tempfile
 import unicodedata
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from rlhf_nb.errors import InputError
+from rlhf_nb.files import replacing
 from rlhf_nb.records._splits import Row
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -23,11 +21,11 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 def write_jsonl(path: str | Path, rows: Iterable[Mapping[str, Any]]) -> None:
     """Write one JSON object per line, in UTF-8. NaN and infinity, which JSON lacks, become null."""
-    with _replacing(Path(path)) as file:
+    with replacing(Path(path)) as draft, draft.open("wb") as file:
         for row in rows:
             # Some readers, str.splitlines among them, also break lines at these three.
             line = re.sub("[\x85\u2028\u2029]", lambda c: f"\\u{ord(c[0]):04x}", _json(row))
-            file.write(line + "\n")
+            file.write(f"{line}\n".encode(errors="replace"))
 
 
 def write_csv(path: str | Path, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -38,7 +36,10 @@ def write_csv(path: str | Path, rows: Iterable[Mapping[str, Any]]) -> None:
     """
     table = list(rows)
     names = list(dict.fromkeys(name for row in table for name in row))
-    with _replacing(Path(path)) as file:
+    with (
+        replacing(Path(path)) as draft,
+        draft.open("w", encoding="utf-8", errors="replace", newline="") as file,
+    ):
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(map(_cell, names))
         writer.writerows([_cell(row.get(name)) for name in names] for row in table)
@@ -62,26 +63,17 @@ def save_dataset(
         raise InputError(f"A dataset needs splits with plain names, not {list(splits)}.")
     types = _column_types(batch for rows in splits.values() for batch in _batches(rows()))
     schema = pa.schema([(name, pa.string() if t is None else t) for name, t in types.items()])
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
+    with replacing(folder) as draft:
         # save_to_disk maps every row into memory, so it only lays out the folder.
-        _save_empty(Path(scratch, "new"), splits, schema, description)
+        _save_empty(draft, splits, schema, description)
         for split, rows in splits.items():
-            [shard] = Path(scratch, "new", split).glob("*.arrow")
+            [shard] = (draft / split).glob("*.arrow")
             with shard.open("wb") as file, pa.ipc.new_stream(file, schema) as writer:
                 for batch in _batches(rows()):
                     values = {name: [row.get(name) for row in batch] for name in types}
                     for name in (name for name, kind in types.items() if kind is None):
                         values[name] = [None if v is None else _json(v) for v in values[name]]
                     writer.write_table(pa.Table.from_pydict(values, schema))
-        old = Path(scratch, "old")
-        try:
-            if folder.exists():
-                folder.rename(old)
-            Path(scratch, "new").rename(folder)
-        finally:
-            if old.exists() and not folder.exists():
-                old.rename(folder)
 
 
 def _save_empty(folder: Path, splits: Iterable[str], schema: Any, description: str) -> None:
@@ -127,20 +119,6 @@ def _column_types(batches: Iterable[list[Row]]) -> dict[str, Any]:
             except (pa.ArrowException, OverflowError):
                 types[name] = None
     return types | {name: None for name in not_floats if types[name] == pa.float64()}
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[IO[str]]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
-    try:
-        with partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _plain(value: Any) -> Any:
