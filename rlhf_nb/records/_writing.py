@@ -1,11 +1,9 @@
 """Writers. Each finishes its output aside and then renames it, so a failure loses nothing."""
 
 import base64
-import csv
 import json
 import math
 import re
-import unicodedata
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
@@ -15,8 +13,7 @@ from typing import Any
 from rlhf_nb.errors import InputError
 from rlhf_nb.files import replacing
 from rlhf_nb.records._splits import Row
-
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+from rlhf_nb.spreadsheet import write_table
 
 
 def write_jsonl(path: str | Path, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -34,15 +31,7 @@ def write_csv(path: str | Path, rows: Iterable[Mapping[str, Any]]) -> None:
     Text that a spreadsheet would run as a formula gets a leading apostrophe, so use
     `write_jsonl` for data that must come back unchanged.
     """
-    table = list(rows)
-    names = list(dict.fromkeys(name for row in table for name in row))
-    with (
-        replacing(Path(path)) as draft,
-        draft.open("w", encoding="utf-8", errors="replace", newline="") as file,
-    ):
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow(map(_cell, names))
-        writer.writerows([_cell(row.get(name)) for name in names] for row in table)
+    write_table(Path(path), [{name: _cell(value) for name, value in row.items()} for row in rows])
 
 
 def save_dataset(
@@ -142,11 +131,4 @@ def _json(value: Any) -> str:
 
 def _cell(value: Any) -> Any:
     value = _plain(value)
-    if isinstance(value, dict | list):
-        return _json(value)
-    if isinstance(value, str) and not _NUMBER.fullmatch(value):
-        # Spreadsheets skip leading blanks, and some read full-width signs as ASCII ones.
-        first = next((c for c in value if c.isprintable() and not c.isspace()), "")
-        if unicodedata.normalize("NFKC", first) in [*"=+-@"] or value.startswith(("\t", "\r")):
-            return "'" + value
-    return value
+    return _json(value) if isinstance(value, dict | list) else value
