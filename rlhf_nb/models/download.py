@@ -1,7 +1,7 @@
 """Turning a model's name into a folder: local, cached, built here or downloaded."""
 
-import json
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -12,14 +12,9 @@ from rlhf_nb.errors import InputError
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py"]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "original/*", "runs/*"]
-_VOCABULARIES = {
-    "tokenizer.json",
-    "tokenizer.model",
-    "spm.model",
-    "spiece.model",
-    "vocab.json",
-    "vocab.txt",
-}
+_SETTINGS = ["config.json", "tokenizer*.json", "chat_template.jinja", "modules.json", "*_Pooling/*"]
+# An adapter may rely on the tokenizer of its base model.
+_TOKENIZERS = ["tokenizer.json", "*.model", "vocab.*", "adapter_config.json"]
 _PATIENCE = 30  # seconds for the Hub's first answer
 
 
@@ -56,22 +51,21 @@ def fetch(name: str, *, bits: int | None = None) -> Path:
 
 
 def _cached(name: str) -> Path | None:
-    """The cached snapshot, unless an interrupted download left it without weights or tokenizer."""
-    try:
-        found = [hub.try_to_load_from_cache(name, f"{p}config.json") for p in ("", "adapter_")]
-    except ValueError:  # not a well-formed id
-        return None
-    folder = next((Path(config).parent for config in found if isinstance(config, str)), None)
-    if folder is None:
-        return None
-    files = {path.name for path in folder.iterdir()}
-    if files & {"adapter_model.safetensors", "adapter_model.bin"}:
-        return folder
-    weights = files & {"model.safetensors", "pytorch_model.bin"}
-    for index in folder.glob("*.index.json"):
-        shards = set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values())
-        weights |= shards if shards <= files else set()
-    return folder if weights and files & _VOCABULARIES else None
+    """The cached snapshot, unless the Hub client knows that it lacks a file that loading reads."""
+    for weights in ("*model*.safetensors", "*model*.bin"):
+        with suppress(ValueError, hub.errors.LocalEntryNotFoundError):  # a malformed id, or a gap
+            folder = Path(
+                hub.snapshot_download(
+                    name,
+                    allow_patterns=[*_SETTINGS, weights],
+                    ignore_patterns=_OTHER_RUNTIMES,
+                    local_files_only=True,
+                )
+            )
+            # The client cannot vouch for files that transformers fetched one at a time.
+            if any(folder.glob(weights)) and any(any(folder.glob(f)) for f in _TOKENIZERS):
+                return folder
+    return None
 
 
 def _ask_the_hub(name: str) -> hub.ModelInfo:

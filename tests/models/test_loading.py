@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers as hf
+from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 
 from rlhf_nb import InputError
 from rlhf_nb.models import download
@@ -90,9 +91,14 @@ def hub(monkeypatch, tmp_path):
     info = SimpleNamespace(safetensors=SimpleNamespace(total=7e9), siblings=[])
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(download.hub, "model_info", lambda *_, **__: info)
-    monkeypatch.setattr(
-        download.hub, "snapshot_download", lambda name, **_: downloads.append(name) or "folder"
-    )
+    real = download.hub.snapshot_download
+
+    def snapshot_download(name, **options):
+        if options.get("local_files_only"):
+            return real(name, **options)
+        return downloads.append(name) or "folder"
+
+    monkeypatch.setattr(download.hub, "snapshot_download", snapshot_download)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(download.psutil, "virtual_memory", lambda: SimpleNamespace(total=2**33))
     return SimpleNamespace(downloads=downloads, info=info)
@@ -132,23 +138,28 @@ def test_an_unreachable_hub_gives_a_message_and_no_hang(hub, monkeypatch, cause)
 
 
 @pytest.mark.parametrize(
-    ("files", "whole"),
+    ("files", "absent", "whole"),
     [
-        ("config.json tokenizer.json model.safetensors", True),
-        ("config.json spiece.model pytorch_model.bin", True),
-        ("adapter_config.json adapter_model.safetensors", True),
-        ("config.json tokenizer.json", False),
-        ("config.json model.safetensors", False),
-        ("config.json tokenizer.json model.safetensors.index.json one", False),
-        ("config.json tokenizer.json model.safetensors.index.json one two", True),
+        ("config.json tokenizer.json model.safetensors", None, True),
+        ("config.json spiece.model pytorch_model.bin", None, True),
+        ("adapter_config.json adapter_model.safetensors", None, True),
+        ("config.json tokenizer.json", None, False),
+        ("config.json model.safetensors", None, False),
+        ("config.json tokenizer.json model-1.safetensors", "model-2.safetensors", False),
+        ("config.json tokenizer.json model-1.safetensors model-2.safetensors", "", True),
+        ("config.json tokenizer.json model.safetensors", "chat_template.jinja", False),
+        ("config.json tokenizer.json model.safetensors", "1_Pooling/config.json", False),
+        ("config.json vocab.txt model.safetensors", "pytorch_model.bin trainer_state.json", True),
+        ("config.json vocab.txt pytorch_model.bin", "model.safetensors", True),
     ],
 )
-def test_only_a_whole_download_counts_as_cached(hub, tmp_path, files, whole):
-    repo = tmp_path / "models--some--model"
-    contents = {"refs/main": "abc"} | {
-        f"snapshots/abc/{name}": '{"weight_map": {"a": "one", "b": "two"}}'
-        for name in files.split()
-    }
+def test_only_a_whole_download_counts_as_cached(hub, tmp_path, files, absent, whole):
+    """`absent` is what else the cache lists. Files fetched one at a time leave no listing."""
+    repo, commit = tmp_path / "models--some--model", "a" * 40
+    contents = {"refs/main": commit} | {f"snapshots/{commit}/{name}": "" for name in files.split()}
+    if absent is not None:
+        listing = dict.fromkeys(f"{files} {absent}".split(), TreeCacheEntry(0, "b" * 40))
+        write_tree_cache(str(repo), commit, listing)
     for name, text in contents.items():
         (repo / name).parent.mkdir(parents=True, exist_ok=True)
         (repo / name).write_text(text, encoding="utf-8")
