@@ -10,6 +10,7 @@ from typing import Any
 
 from benchmarks.cases import TARGETS
 from benchmarks.compare import compare
+from rlhf_nb.files import write_text
 
 
 def main() -> int:
@@ -53,10 +54,7 @@ def _merge(path: Path | None, new: dict[str, Any]) -> None:
     old = json.loads(path.read_text(encoding="utf-8") or "{}") if path.exists() else {}
     if not isinstance(old, dict):
         raise ValueError("it holds no JSON object")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(json.dumps(old | new, indent=2) + "\n", encoding="utf-8")
-    draft.replace(path)
+    write_text(path, json.dumps(old | new, indent=2) + "\n")
 
 
 def _summary(name: str, r: dict[str, Any]) -> str:

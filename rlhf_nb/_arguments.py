@@ -4,8 +4,6 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from rlhf_nb.runs.lessons import COURSE
-
 _TORCHRUN = [
     "nnodes", "node-rank", "master-addr", "master-port", "local-addr",
     "rdzv-backend", "rdzv-endpoint", "rdzv-id", "rdzv-conf",
@@ -22,7 +20,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         at = words.index("-p")
         given[words[at + 1]] = words[at + 2]
         del words[at : at + 3]
-    options = _parser().parse_args(words)
+    options = _parser(_lesson_names() if {"-h", "--help"} & {*words} else "").parse_args(words)
     values = vars(options)
     flags = {name: values[name] for name in ("profile", "output_dir") if values.get(name)}
     options.given = {**flags, **given}
@@ -31,7 +29,13 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     return options
 
 
-def _parser() -> argparse.ArgumentParser:
+def _lesson_names() -> str:
+    from rlhf_nb.runs.lessons import LESSONS  # only for help: it loads pydantic
+
+    return ", ".join(LESSONS)
+
+
+def _parser(names: str = "") -> argparse.ArgumentParser:
     from importlib.metadata import version
 
     parser = argparse.ArgumentParser(prog="rlhf-nb", description="An RLHF course and workbench.")
@@ -41,11 +45,10 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, text: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
 
-    names = f"{', '.join(COURSE)} or workbench"
     run = command("run", "run lessons without a browser")
     run.add_argument("lessons", nargs="*", metavar="LESSON", help=f"{names} (default: the course)")
     sweep = command("sweep", "run one lesson over a grid of settings")
-    sweep.add_argument("lesson", metavar="LESSON", help=", ".join(COURSE))
+    sweep.add_argument("lesson", metavar="LESSON", help=names)
     sweep.add_argument("--grid", nargs="+", action="extend", required=True, metavar="NAME=V1,V2")
     sweep.add_argument("--jobs", type=int, default=1, metavar="N", help="runs at a time")
     for each in (run, sweep):
@@ -87,7 +90,4 @@ def _parser() -> argparse.ArgumentParser:
     refresh.add_argument("lessons", nargs="*", metavar="LESSON", help="default: the course")
     refresh.add_argument("--from", dest="runs", type=Path, metavar="DIR", help="use finished runs")
     refresh.add_argument("--profile", default="laptop", metavar="P")
-
-    rebuild = command("rebuild", "train the desk's starting policies and judge again")
-    rebuild.add_argument("models", nargs="*", metavar="MODEL", help="policy, tiny_policy or judge")
     return parser

@@ -11,9 +11,6 @@ from typing import Any
 
 from rlhf_nb._arguments import parse
 from rlhf_nb.errors import InputError
-from rlhf_nb.publishing.layout import init
-from rlhf_nb.runs import course
-from rlhf_nb.runs.lessons import LESSONS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,6 +45,7 @@ def _run(options: Namespace) -> None:
 def _run_lessons(
     names: Sequence[str], given: Mapping[str, Any], processes: int = 1, torchrun: Sequence[str] = ()
 ) -> list[Path]:
+    from rlhf_nb.runs import course
     from rlhf_nb.runs.launch.execute import execute
     from rlhf_nb.runs.launch.plan import check_comparable, distribute, headline_table
     from rlhf_nb.runs.launch.together import together
@@ -106,6 +104,9 @@ def _sweep(options: Namespace) -> int:
 
 
 def _lab(options: Namespace) -> None:
+    from rlhf_nb.runs import course
+    from rlhf_nb.runs.lessons import LESSONS
+
     root = course.course_root()
     if not course.holds_course(root):
         raise InputError("There is no course here. Run `rlhf-nb init DIR`, and start lab in DIR.")
@@ -125,6 +126,8 @@ def _lab(options: Namespace) -> None:
 
 
 def _init(options: Namespace) -> None:
+    from rlhf_nb.publishing.layout import init
+
     written, kept = init(options.folder)
     for path in kept:
         print(f"Kept your {path}")
@@ -139,19 +142,13 @@ def _doctor(options: Namespace) -> int:
 
 def _refresh(options: Namespace) -> None:
     from rlhf_nb.publishing.refresh import check_writable, refresh
+    from rlhf_nb.runs.course import in_order
 
-    lessons = course.in_order(options.lessons)
+    lessons = in_order(options.lessons)
     check_writable(lessons)
     runs = options.runs or _run_lessons(lessons, options.given)[0].parent
     for path in refresh(lessons, runs, options.profile):
         print(f"Refreshed {path} ({path.stat().st_size / 1000:.0f} kB)")
-
-
-def _rebuild(options: Namespace) -> None:
-    from rlhf_nb.recipes.rebuild import rebuild
-
-    for folder in rebuild(options.models):
-        print(f"Wrote {folder}")
 
 
 def _inspect(options: Namespace) -> None:
@@ -188,7 +185,6 @@ _HANDLERS = {
     "init": _init,
     "doctor": _doctor,
     "refresh": _refresh,
-    "rebuild": _rebuild,
     "inspect": _inspect,
     "export": _export,
     "grade": _grade,

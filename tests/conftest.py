@@ -9,6 +9,27 @@ settings.register_profile("quick", max_examples=25, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
+# These start kernels, browsers or installers, or load real models.
+SLOW = (
+    "batch/",
+    "benchmarks/",
+    "cli/test_execute",
+    "cli/test_install",
+    "cli/test_sweep",
+    "lessons/test_course_on_tiny",
+    "release/test_released_notebooks",
+    "widgets/test_browser",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        marks = {mark.name for mark in item.iter_markers()}
+        if item.nodeid.removeprefix("tests/").startswith(SLOW) or marks & {"pretrained", "laptop"}:
+            item.add_marker("slow")
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """Real public data, which lies beside some checkouts only."""

@@ -15,7 +15,7 @@ from rlhf_nb.models.actor_critic import ActorCritic
 from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.models.loading import Loading
 from rlhf_nb.models.samples import Sampling
-from rlhf_nb.rewards.classifier import classifier_reward
+from rlhf_nb.rewards.base import classifier_reward
 from rlhf_nb.runs.training.optimiser import Optimiser
 
 ROLLOUTS, PROMPT, NEW, EPOCHS, TEMPERATURE = 32, 20, 20, 4, 0.7

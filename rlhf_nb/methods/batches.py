@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from rlhf_nb.maths import KLController, ScoreScaler
-from rlhf_nb.models.samples import Samples
+from rlhf_nb.models import Samples
 from rlhf_nb.runs import processes
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from rlhf_nb.maths import kl_estimate, masked_mean, sequence_logprobs
 from rlhf_nb.methods import Stats
 from rlhf_nb.methods.batches import Pairs, Rollout, Scored
-from rlhf_nb.models.actor_critic import ActorCritic
+from rlhf_nb.models import ActorCritic
 
 
 class PPOMonitor:

@@ -6,14 +6,12 @@ import torch
 from torch import Tensor
 
 from rlhf_nb.maths import best_and_worst, dpo_loss, sequence_logprobs
-from rlhf_nb.methods import Formula, Stats
+from rlhf_nb.methods import Formula, Optimiser, Stats
 from rlhf_nb.methods.batches import Pairs
 from rlhf_nb.methods.monitors import DPOMonitor
-from rlhf_nb.models.language import LanguageModel
-from rlhf_nb.models.samples import Sampling
+from rlhf_nb.models import LanguageModel, Sampling
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Reward
-from rlhf_nb.runs.training.optimiser import Optimiser
 
 
 def oaif(

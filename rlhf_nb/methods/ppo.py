@@ -9,14 +9,12 @@ from torch import Tensor
 from rlhf_nb import maths
 from rlhf_nb.errors import InputError
 from rlhf_nb.maths import KLController, ScoreScaler, clipped_value_loss, whiten
-from rlhf_nb.methods import Formula, Stats
+from rlhf_nb.methods import Formula, Optimiser, Stats
 from rlhf_nb.methods.batches import Rollout, adapt, rescaled
 from rlhf_nb.methods.monitors import PPOMonitor
-from rlhf_nb.models.actor_critic import ActorCritic
-from rlhf_nb.models.samples import Samples, Sampling
+from rlhf_nb.models import ActorCritic, Samples, Sampling
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Reward
-from rlhf_nb.runs.training.optimiser import Optimiser
 
 
 @dataclass

@@ -7,7 +7,7 @@ import torch
 
 from rlhf_nb.maths import should_flip
 from rlhf_nb.methods import Formula
-from rlhf_nb.models.classifier import Classifier
+from rlhf_nb.models import Classifier
 from rlhf_nb.records import Row
 
 

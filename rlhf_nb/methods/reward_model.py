@@ -7,10 +7,9 @@ from torch import Tensor
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.maths import bradley_terry_loss
-from rlhf_nb.methods import Formula, Stats
-from rlhf_nb.models.classifier import Classifier
+from rlhf_nb.methods import Formula, Optimiser, Stats
+from rlhf_nb.models import Classifier
 from rlhf_nb.records import Row
-from rlhf_nb.runs.training.optimiser import Optimiser
 
 
 def reward_modelling(

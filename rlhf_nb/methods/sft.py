@@ -6,11 +6,9 @@ from dataclasses import replace
 from torch import Tensor
 
 from rlhf_nb.maths import masked_logprobs, sft_loss
-from rlhf_nb.methods import Formula, Stats
-from rlhf_nb.models.language import LanguageModel
-from rlhf_nb.models.samples import Sample, Samples
+from rlhf_nb.methods import Formula, Optimiser, Stats
+from rlhf_nb.models import LanguageModel, Sample, Samples
 from rlhf_nb.records import Row
-from rlhf_nb.runs.training.optimiser import Optimiser
 
 
 def sft(

@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 
 from rlhf_nb.maths import ScoreScaler, td_lambda_targets, value_loss
-from rlhf_nb.methods import Formula, Stats
+from rlhf_nb.methods import Formula, Optimiser, Stats
 from rlhf_nb.methods.batches import Scored, rescaled
 from rlhf_nb.methods.monitors import VASMonitor
-from rlhf_nb.models.samples import Sample, Samples
-from rlhf_nb.models.value import ValueModel
-from rlhf_nb.runs.training.optimiser import Optimiser
+from rlhf_nb.models import Sample, Samples, ValueModel
 
 
 @dataclass

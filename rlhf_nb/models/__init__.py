@@ -9,5 +9,5 @@ from rlhf_nb.models.actor_critic import ActorCritic
 from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.loading import Loading
-from rlhf_nb.models.samples import Samples, Sampling
+from rlhf_nb.models.samples import Sample, Samples, Sampling
 from rlhf_nb.models.value import Guide, ValueModel

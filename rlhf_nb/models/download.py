@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -52,16 +53,10 @@ def fetch(name: str, *, bits: int | None = None) -> Path:
 
 def _cached(name: str) -> Path | None:
     """The cached snapshot, unless the Hub client knows that it lacks a file that loading reads."""
+    offline = partial(hub.snapshot_download, ignore_patterns=_OTHER_RUNTIMES, local_files_only=True)
     for weights in ("*model*.safetensors", "*model*.bin"):
         with suppress(ValueError, hub.errors.LocalEntryNotFoundError):  # a malformed id, or a gap
-            folder = Path(
-                hub.snapshot_download(
-                    name,
-                    allow_patterns=[*_SETTINGS, weights],
-                    ignore_patterns=_OTHER_RUNTIMES,
-                    local_files_only=True,
-                )
-            )
+            folder = Path(offline(name, allow_patterns=[*_SETTINGS, weights]))
             # The client cannot vouch for files that transformers fetched one at a time.
             if any(folder.glob(weights)) and any(any(folder.glob(f)) for f in _TOKENIZERS):
                 return folder

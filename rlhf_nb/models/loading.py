@@ -3,8 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ import transformers as hf
 from peft import PeftModel
 from safetensors import SafetensorError
 
-from rlhf_nb.errors import InputError
+from rlhf_nb.errors import InputError, explained
 from rlhf_nb.files import read_json
 from rlhf_nb.models.adapters import load_lora, lora_layers
 from rlhf_nb.models.download import fetch
@@ -57,15 +56,10 @@ def locate(name: str, loading: Loading) -> Path:
     return fetch(name, bits=bits)
 
 
-@contextmanager
-def unreadable(name: str | Path) -> Iterator[None]:
+def unreadable(name: str | Path) -> AbstractContextManager[None]:
     """Report whatever goes wrong in reading a model's files under the model's name."""
-    try:
-        yield
-    except InputError:
-        raise
-    except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
-        raise InputError(f"{name} cannot be loaded as a model: {error}") from error
+    kinds = OSError, ValueError, ImportError, RuntimeError, SafetensorError
+    return explained(f"{name} cannot be loaded as a model", *kinds)
 
 
 def load_transformer(

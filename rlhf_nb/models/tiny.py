@@ -2,7 +2,6 @@
 
 import hashlib
 import random
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from rlhf_nb.errors import InputError, nearest
+from rlhf_nb.files import atomic
 from rlhf_nb.records import read_jsonl
 from rlhf_nb.runs.course import data_file
 
@@ -46,16 +46,15 @@ def tiny_model(architecture: str) -> Path:
     folder = cached_assets_path("rlhf-nb", "tiny", recipe) / architecture
     with FileLock(f"{folder}.lock"):
         if not folder.is_dir():
-            draft = Path(tempfile.mkdtemp(dir=folder.parent))
-            draft.chmod(0o755)  # a class may share one cache
             with torch.random.fork_rng(devices=[]), torch.enable_grad():
                 torch.manual_seed(0)
                 model, tokenizer = _build(architecture, _corpus(*files[1:]))
-            # Not the model's save_pretrained, which writes nothing in any process but the first.
-            save_file(dict(model.named_parameters()), draft / "model.safetensors", {"format": "pt"})
-            model.config.save_pretrained(draft)
-            tokenizer.save_pretrained(draft)
-            draft.rename(folder)
+            with atomic(folder) as draft:
+                model.config.save_pretrained(draft)
+                tokenizer.save_pretrained(draft)
+                # The model's save_pretrained writes nothing in any process but the first.
+                weights = dict(model.named_parameters())
+                save_file(weights, draft / "model.safetensors", {"format": "pt"})
     return folder
 
 

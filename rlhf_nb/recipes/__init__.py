@@ -17,7 +17,6 @@ from rlhf_nb.recipes.contest import (
     with_gold,
 )
 from rlhf_nb.recipes.evaluator import evaluator_steps, examine
-from rlhf_nb.recipes.gains import headline, interval
 from rlhf_nb.recipes.relabelling import relabel_all, tally, verdicts_on
 from rlhf_nb.recipes.reward_training import new_reward_model, without_ties
 from rlhf_nb.recipes.scoring import annotator_for, learnt_reward
@@ -33,5 +32,12 @@ from rlhf_nb.recipes.value_models import (
     value_source,
     vas_plan,
 )
-from rlhf_nb.recipes.verdict import Examiner, by_instruction, changes, examiner_for
+from rlhf_nb.recipes.verdict import (
+    Examiner,
+    by_instruction,
+    changes,
+    examiner_for,
+    headline,
+    interval,
+)
 from rlhf_nb.recipes.workbench import Bench

@@ -8,10 +8,8 @@ import torch
 
 from rlhf_nb.maths import KLController, ScoreScaler
 from rlhf_nb.methods.ppo import PPOConfig
+from rlhf_nb.models import LanguageModel, Loading, Sampling
 from rlhf_nb.models.hardware import Hardware, choose_hardware
-from rlhf_nb.models.language import LanguageModel
-from rlhf_nb.models.loading import Loading
-from rlhf_nb.models.samples import Sampling
 from rlhf_nb.runs import processes
 from rlhf_nb.runs.lessons.schema import PPO, Generating, Training
 
@@ -39,7 +37,7 @@ def steps_for(settings: Training, rows: int) -> int:
 def trainable(start: LanguageModel, s: Training) -> LanguageModel:
     """A fresh copy to train: a LoRA adapter or, at rank 0, the top blocks (all, outside PPO)."""
     if s.lora_rank:
-        return start.with_lora(s.lora_rank, s.lora_alpha, s.lora_targets, s.seed)
+        return start.with_lora(**lora_options(s))
     return start.with_top_blocks(s.top_blocks if isinstance(s, PPO) else len(start.blocks))
 
 
@@ -80,3 +78,7 @@ def prepare_hardware(precision: str) -> Hardware:
     torch.set_flush_denormal(True)
     torch.set_printoptions(precision=2, sci_mode=False, linewidth=150, threshold=200)
     return choose_hardware(precision)
+
+
+def lora_options(s: Training) -> dict[str, Any]:
+    return {"rank": s.lora_rank, "alpha": s.lora_alpha, "targets": s.lora_targets, "seed": s.seed}

@@ -11,22 +11,19 @@ from torch import Tensor
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.files import read_json
-from rlhf_nb.models.actor_critic import ActorCritic
-from rlhf_nb.models.classifier import Classifier
-from rlhf_nb.models.language import LanguageModel
-from rlhf_nb.models.value import Guide, ValueModel
+from rlhf_nb.models import ActorCritic, Classifier, Guide, LanguageModel, ValueModel
 from rlhf_nb.recipes.building import loading, sampling_for, trainable
-from rlhf_nb.recipes.gains import interval
 from rlhf_nb.recipes.scoring import reward_model_of
 from rlhf_nb.recipes.value_models import mixed
-from rlhf_nb.recipes.verdict import Examiner, Verdict
+from rlhf_nb.recipes.verdict import Examiner, Verdict, interval
 from rlhf_nb.rewards import classifier_reward
+from rlhf_nb.runs.launch.plan import check_comparable
 from rlhf_nb.runs.lessons.schema import PPO, VAS, Compare, Policy
 from rlhf_nb.runs.run import Run
 from rlhf_nb.runs.storage.checkpoints import checkpoints, load_weights
 from rlhf_nb.runs.storage.folder import finished
 from rlhf_nb.runs.training.stage import Stage
-from rlhf_nb.tasks.choice import task_for
+from rlhf_nb.tasks import task_for
 from rlhf_nb.tasks.splits import Splits
 from rlhf_nb.tasks.task import Task, total
 
@@ -48,14 +45,13 @@ class Contest:
     def open(cls, run: Run[Compare], splits: Splits | None = None) -> "Contest":
         """`splits`, if given, takes the place of the desk's."""
         folders = run.needs("ppo"), run.needs("vas")
+        check_comparable(run.settings, {})
         ppo, vas = PPO(**finished(folders[0])["settings"]), VAS(**finished(folders[1])["settings"])
         recipes = [read_json(folder / "warm_start" / "recipe.json") for folder in folders]
         ours, theirs = dict(ppo), dict(vas)
         unfair = [f"their {name} differs" for name in _MUST_AGREE if ours[name] != theirs[name]]
-        if recipes[0] != recipes[1] or ppo.model != vas.model:
+        if recipes[0] != recipes[1]:
             unfair.append("they start from different policies")
-        if ppo.data or vas.data or ppo.reward or vas.reward:
-            unfair.append("one has its own data or reward")
         if unfair:
             raise InputError(
                 f"The ppo and vas runs here cannot be compared: {', and '.join(unfair)}. Run both "
@@ -101,12 +97,8 @@ class Contest:
 
     def guides(self) -> list[Guide]:
         """Both value models at each strength of lesson 04's sweep."""
-        s = self.vas_settings
-        options = loading(s, template="auto")
-        models = [
-            ValueModel.load(self.vas_folder / name, options)
-            for name in ("value_model", "relevance_model")
-        ]
+        s, names = self.vas_settings, ("value_model", "relevance_model")
+        models = [ValueModel.load(self.vas_folder / n, loading(s, template="auto")) for n in names]
         return [Guide(models, mixed(s, strength), s.candidates) for strength in sorted(s.strengths)]
 
     def training_costs(self) -> dict[str, dict[str, Any]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.maths import sequence_logprobs
-from rlhf_nb.models.language import LanguageModel
+from rlhf_nb.models import LanguageModel
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import yes_no_probabilities
 from rlhf_nb.runs import processes
@@ -18,10 +18,6 @@ from rlhf_nb.tasks.yes_no_questions import Mixture
 
 def evaluator_steps(s: Evaluator) -> int:
     return s.steps or max(1, s.examples // (s.batch_size * processes.count()))
-
-
-def is_yes_no(row: Row) -> bool:
-    return row["reply"].strip().lower() in ("yes", "no")
 
 
 def correct(model: LanguageModel, rows: Sequence[Row]) -> Tensor:
@@ -59,7 +55,7 @@ def examine(model: LanguageModel, data: Mixture) -> dict[str, tuple[Tensor, list
     for name, rows in data.heldout.items():
         fitting = [row for row in rows if data.fits(model, row)]
         data.counts[f"held out from {name}, but longer than max_length"] = len(rows) - len(fitting)
-        questions = [row for row in fitting if is_yes_no(row)]
+        questions = [row for row in fitting if row["reply"].strip().lower() in ("yes", "no")]
         if len(questions) > len(fitting) / 2:
             accuracies[f"accuracy ({name})"] = (
                 correct(model, questions),

@@ -6,13 +6,14 @@ from itertools import chain, islice
 from pathlib import Path
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.files import read_json
+from rlhf_nb.files import public_name, read_json
 from rlhf_nb.maths import bradley_terry_loss, should_flip
 from rlhf_nb.methods import Formula
 from rlhf_nb.methods.relabel import relabel
-from rlhf_nb.models.classifier import Classifier
+from rlhf_nb.models import Classifier
 from rlhf_nb.recipes.reward_training import fit, new_reward_model
 from rlhf_nb.records import Row, read_jsonl, save_dataset, split_name, write_jsonl
+from rlhf_nb.records._convert import put_aside
 from rlhf_nb.runs import processes
 from rlhf_nb.runs.lessons.schema import Relabel
 from rlhf_nb.runs.run import Run
@@ -56,10 +57,7 @@ def _making_room(row: Row) -> Row:
     """The row, with any column that relabelling would overwrite renamed to `source_<name>`."""
     row = dict(row)
     for name in (name for name in _ADDED if name in row):
-        spare = f"source_{name}"
-        while spare in row:
-            spare = f"source_{spare}"
-        row[spare] = row.pop(name)
+        put_aside(row, f"source_{name}", row.pop(name))
     return row
 
 
@@ -102,11 +100,8 @@ def relabel_all(
         other = run.folder / "relabelled_eval.jsonl"
         files[f"{name}_eval" if name in files else name] = other
         _write_rows(run, other, named, None, verdicts)
-    sources = [
-        Path(n).name if Path(n).is_absolute() else n
-        for n in (s.data or "the support desk", s.reward_model or s.model)
-    ]
-    description = f"Pairs from {sources[0]}, model-labelled by a reward model from {sources[1]}."
+    data, scorer = map(public_name, (s.data or "the support desk", s.reward_model or s.model))
+    description = f"Pairs from {data}, model-labelled by a reward model from {scorer}."
     splits = {name: partial(read_jsonl, path) for name, path in files.items()}
     run.write(lambda: save_dataset(run.folder / "relabelled", splits, description))
     return target
@@ -127,7 +122,7 @@ def _write_rows(
     def begin() -> int | None:
         """The rows that are already done; None for all."""
         for path in run.folder.glob(f".{target.stem}.*"):
-            if not (run.settings.resume and path in (draft, complete)):
+            if path.is_file() and not (run.settings.resume and path in (draft, complete)):
                 path.unlink()
         return None if complete.exists() and target.exists() else _whole_chunks(draft)
 

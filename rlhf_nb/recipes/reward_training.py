@@ -5,15 +5,14 @@ from pathlib import Path
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.maths import bradley_terry_loss
-from rlhf_nb.methods import Formula
+from rlhf_nb.methods import Formula, Optimiser
 from rlhf_nb.methods.reward_model import encode_pairs, reward_modelling
-from rlhf_nb.models.classifier import Classifier
-from rlhf_nb.recipes.building import loading, steps_for
+from rlhf_nb.models import Classifier
+from rlhf_nb.recipes.building import loading, lora_options, steps_for
 from rlhf_nb.records import Row
 from rlhf_nb.runs import processes
 from rlhf_nb.runs.lessons.schema import PPO, Relabel
 from rlhf_nb.runs.run import Run
-from rlhf_nb.runs.training.optimiser import Optimiser
 from rlhf_nb.runs.training.stage import Stage
 
 
@@ -25,13 +24,7 @@ def new_reward_model(s: Relabel | PPO, name: str | None = None) -> Classifier:
     usual = "{prompt} {reply}" if s.data else "{reply}\nThe tone of this reply is"
     template = s.reward_template or usual
     return Classifier.untrained(
-        name or s.model,
-        loading(s, template="auto"),
-        template,
-        rank=s.lora_rank,
-        alpha=s.lora_alpha,
-        targets=s.lora_targets,
-        seed=s.seed,
+        name or s.model, loading(s, template="auto"), template, **lora_options(s)
     )
 
 

@@ -4,19 +4,12 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from rlhf_nb.models.classifier import Classifier
-from rlhf_nb.models.language import LanguageModel
-from rlhf_nb.models.loading import Loading
+from rlhf_nb.models import Classifier, LanguageModel, Loading
 from rlhf_nb.recipes.building import loading
 from rlhf_nb.recipes.reward_training import reward_model_from_base
 from rlhf_nb.records import Row
-from rlhf_nb.rewards import (
-    Reward,
-    Rubric,
-    RubricReward,
-    classifier_reward,
-    load_function,
-)
+from rlhf_nb.rewards import Reward, Rubric, RubricReward, classifier_reward, load_function
+from rlhf_nb.rewards.base import over_rows
 from rlhf_nb.runs import processes
 from rlhf_nb.runs.lessons.schema import OAIF, PPO, Generating, Policy, Settings, Training
 from rlhf_nb.runs.run import Run
@@ -25,13 +18,11 @@ from rlhf_nb.tasks.reverse_prompting import ReversePrompting
 from rlhf_nb.tasks.task import Task
 
 
-def named_reward(run: Run[Generating], spec: str) -> Reward:
-    """`file.py:function`, or a rubric file answered by `evaluator`, by default lesson 01's."""
-    return _named_loader(run, spec)()
+def named_loader(run: Run[Generating], spec: str) -> Callable[[], Reward]:
+    """`file.py:function`, or a rubric file answered by `evaluator`, by default lesson 01's.
 
-
-def _named_loader(run: Run[Generating], spec: str) -> Callable[[], Reward]:
-    """Every process calls this, since it may run lesson 01. Any of them may then load."""
+    Every process calls this, since it may run lesson 01. Any of them may then load.
+    """
     if re.search(r"\.py:\w+$", spec):
         return lambda: load_function(spec)
     rubric, s = Rubric.read(spec), run.settings
@@ -72,8 +63,8 @@ def training_reward(run: Run[Policy], rows: Sequence[Row]) -> Reward:
     """`reward`, else `reward_model`, else one trained from `reward_base`, else lesson 02's."""
     s = run.settings
     if s.judge:
-        _named_loader(run, s.judge)  # a faulty rubric fails before any training
-    load = _named_loader(run, s.reward) if s.reward else _classifier_loader(run, rows)
+        named_loader(run, s.judge)  # a faulty rubric fails before any training
+    load = named_loader(run, s.reward) if s.reward else _classifier_loader(run, rows)
     on_main = isinstance(s, PPO) and s.score_on_main and processes.count() > 1
     reward = _on_main(load) if on_main else load()
     if s.reward:
@@ -89,7 +80,7 @@ def learnt_reward(run: Run[Policy], task: Task[Policy]) -> Reward:
 def annotator_for(run: Run[OAIF], rows: Sequence[Row]) -> Reward:
     """`reward`, else the similarity to the true instruction."""
     s = run.settings
-    return named_reward(run, s.reward) if s.reward else ReversePrompting(s).annotator(rows)
+    return named_loader(run, s.reward)() if s.reward else ReversePrompting(s).annotator(rows)
 
 
 def reward_model_of(run: Run[Settings]) -> str:
@@ -103,9 +94,8 @@ def _on_main(load: Callable[[], Reward]) -> Reward:
     held: list[Reward] = []
     processes.on_main(lambda: held.append(load()))
 
-    def score(prompts: list[str], replies: list[str], /, **columns: list[Any]) -> Any:
-        rows = [{key: values[i] for key, values in columns.items()} for i in range(len(replies))]
-        batches = processes.gather((prompts, replies, rows))
+    def score(*mine: Any) -> Any:
+        batches = processes.gather(mine)
         return processes.on_main(lambda: [held[0](*batch) for batch in batches])[processes.rank()]
 
-    return Reward(score, processes.on_main(lambda: held[0].name))
+    return over_rows(score, processes.on_main(lambda: held[0].name))

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.files import atomic, read_json, write_json
+from rlhf_nb.files import atomic, public_name, read_json, write_json
+from rlhf_nb.methods import Optimiser
 from rlhf_nb.methods.sft import sft
-from rlhf_nb.models.language import LanguageModel
+from rlhf_nb.models import LanguageModel
 from rlhf_nb.recipes.building import loading
 from rlhf_nb.records import Row
 from rlhf_nb.runs import processes
@@ -17,7 +18,6 @@ from rlhf_nb.runs.lessons import COURSE
 from rlhf_nb.runs.lessons.schema import Generating
 from rlhf_nb.runs.run import Run
 from rlhf_nb.runs.storage.folder import fingerprint, finished
-from rlhf_nb.runs.training.optimiser import Optimiser
 from rlhf_nb.runs.training.stage import seed_from
 from rlhf_nb.tasks.task import Task
 
@@ -90,7 +90,7 @@ def starting_policy(
         raise InputError("warm_start needs data with written replies.")
     usual = bool(rows) and not (s.data and base.codec.own_template)
     if not (usual if s.warm_start is None else s.warm_start):
-        print(f"No warm start: {_short(s.model)} is the starting policy as it is.")
+        print(f"No warm start: {public_name(s.model)} is the starting policy as it is.")
         return base
     recipe = s.model_dump(mode="json", include=_RECIPE) | {
         "format": 1,
@@ -104,10 +104,6 @@ def starting_policy(
         run.write(lambda: _merge(s, adapter, folder, recipe))
         run.write(lambda: shutil.rmtree(adapter))
     return LanguageModel.load(folder, loading(s, template="auto"))
-
-
-def _short(name: str) -> str:
-    return Path(name).name if Path(name).is_absolute() else name
 
 
 def _reuse(folder: Path, recipe: dict[str, Any]) -> bool:

@@ -8,10 +8,8 @@ from itertools import cycle, islice
 from rlhf_nb.errors import InputError
 from rlhf_nb.maths import ScoreScaler
 from rlhf_nb.methods.vas import VASConfig
-from rlhf_nb.models.language import LanguageModel
-from rlhf_nb.models.samples import Sample, Samples
-from rlhf_nb.models.value import Guide, ValueModel
-from rlhf_nb.recipes.building import loading, steps_for
+from rlhf_nb.models import Guide, LanguageModel, Sample, Samples, ValueModel
+from rlhf_nb.recipes.building import loading, lora_options, steps_for
 from rlhf_nb.recipes.verdict import Examiner, Verdict
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Reward
@@ -59,14 +57,7 @@ def value_source(s: VAS, start: LanguageModel) -> LanguageModel:
 
 
 def new_value_model(s: VAS, source: LanguageModel, start: LanguageModel) -> ValueModel:
-    model = ValueModel.from_language_model(
-        source,
-        blocks=s.value_blocks,
-        rank=s.lora_rank,
-        alpha=s.lora_alpha,
-        targets=s.lora_targets,
-        seed=s.seed,
-    )
+    model = ValueModel.from_language_model(source, blocks=s.value_blocks, **lora_options(s))
     Guide([model], [0.0]).check(start)
     return model
 

@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 
 from rlhf_nb.maths import sequence_logprobs
-from rlhf_nb.models.language import LanguageModel
-from rlhf_nb.models.samples import Sample, Samples, Sampling
-from rlhf_nb.models.value import Guide
-from rlhf_nb.recipes.gains import headline, interval
-from rlhf_nb.recipes.scoring import named_reward
+from rlhf_nb.maths.intervals import mean_interval
+from rlhf_nb.models import Guide, LanguageModel, Sample, Samples, Sampling
+from rlhf_nb.recipes.scoring import named_loader
 from rlhf_nb.records import Row, write_jsonl
 from rlhf_nb.rewards import Reward
 from rlhf_nb.runs import processes
@@ -22,7 +20,7 @@ from rlhf_nb.runs.lessons.schema import Generating, Policy, Settings
 from rlhf_nb.runs.run import Run
 from rlhf_nb.runs.training.stage import progress_bar, seed_from
 from rlhf_nb.tasks.reverse_prompting import RULES
-from rlhf_nb.tasks.splits import case_of
+from rlhf_nb.tasks.splits import Case, case_of
 from rlhf_nb.tasks.task import Task
 
 
@@ -34,6 +32,27 @@ def copied_share(prompt: str, reply: str) -> float:
     """The share of the reply's words that are also in the prompt."""
     said, words = set(_words(prompt)), _words(reply)
     return sum(word in said for word in words) / max(len(words), 1)
+
+
+def interval(values: Tensor, cases: Sequence[Hashable]) -> tuple[float, float, float]:
+    """`mean_interval` over the cases or, on the desk, over their situations."""
+    return mean_interval(values, [c.situation if isinstance(c, Case) else c for c in cases])
+
+
+def headline(
+    name: str, before: Tensor, after: Tensor, groups: Sequence[Hashable]
+) -> dict[str, Any]:
+    """The paired gain, with its interval taken over `groups`: the held-out cases."""
+    before, after = before.double().cpu(), after.double().cpu()
+    _, low, high = interval(after - before, groups)
+    return {
+        "name": name,
+        "before": before.mean().item(),
+        "after": after.mean().item(),
+        "gain_ci95": [low, high],
+        "n": len(before),
+        "cases": len(set(groups)),
+    }
 
 
 @dataclass
@@ -175,7 +194,7 @@ def examiner_for(
     s, measures = run.settings, {"reward": reward} | task.judges
     main = next(iter(task.judges), "reward") if task.story else "reward"
     if s.judge:
-        measures["judge"], main = named_reward(run, s.judge), "judge"
+        measures["judge"], main = named_loader(run, s.judge)(), "judge"
     samples = s.eval_samples if isinstance(s, Policy) else 1
     return Examiner(start, sampling, measures, main=main, samples=samples, seed=s.seed)
 

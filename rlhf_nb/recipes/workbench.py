@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,11 +11,7 @@ from weakref import WeakValueDictionary
 from transformers import AutoTokenizer
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.models.actor_critic import ActorCritic
-from rlhf_nb.models.classifier import Classifier
-from rlhf_nb.models.language import LanguageModel
-from rlhf_nb.models.loading import Loading
-from rlhf_nb.models.value import Guide, ValueModel
+from rlhf_nb.models import ActorCritic, Classifier, Guide, LanguageModel, Loading, ValueModel
 from rlhf_nb.recipes.building import loading, sampling_for, trainable
 from rlhf_nb.recipes.scoring import evaluator_loading
 from rlhf_nb.recipes.value_models import value_labels
@@ -33,11 +29,11 @@ from rlhf_nb.rewards import (
 from rlhf_nb.runs.course import data_file
 from rlhf_nb.runs.lessons import LESSONS
 from rlhf_nb.runs.lessons.schema import OAIF, PPO, Generating, Policy, Workbench
-from rlhf_nb.runs.settings import profile_defaults, resolve
+from rlhf_nb.runs.settings import resolve
 from rlhf_nb.runs.storage.checkpoints import checkpoints, load_weights
 from rlhf_nb.runs.storage.folder import fingerprint, finished, stale_inputs
+from rlhf_nb.tasks import task_for
 from rlhf_nb.tasks.cases import desk_pairs, note_of
-from rlhf_nb.tasks.choice import task_for
 
 _OFFERED = {name: lesson for name, lesson in LESSONS.items() if lesson.offers}
 
@@ -58,13 +54,10 @@ class _OnDemand(Mapping[str, Reward]):
     """Rewards that load when they are first looked up."""
 
     def __init__(self, makers: Mapping[str, Callable[[], Reward]]) -> None:
-        self._makers = makers
-        self._made: dict[str, Reward] = {}
+        self._makers = {name: cache(maker) for name, maker in makers.items()}
 
     def __getitem__(self, name: str) -> Reward:
-        if name not in self._made:
-            self._made[name] = self._makers[name]()
-        return self._made[name]
+        return self._makers[name]()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._makers)
@@ -79,7 +72,7 @@ class Bench:
     def __init__(self, settings: Workbench) -> None:
         self.settings, self.folder = settings, settings.output_dir
         self.runs = {name: found for name in _OFFERED if (found := finished(self.folder / name))}
-        self._defaults = profile_defaults(settings.profile, "ppo")
+        self._plain: PPO = resolve("ppo", {"profile": settings.profile})
         self._held: list[Any] = []
         relabelled = self.folder / "relabel" / "relabelled.jsonl"
         stored = (self.runs.get(name) for name in (*self._trained(Policy), "relabel"))
@@ -92,7 +85,7 @@ class Bench:
         self.rewards: Mapping[str, Reward] = _OnDemand(self._reward_makers())
         # A prompt without a note is judged as the desk's messages are.
         desk = "cases" if note_of(self.example["prompt"]) else "messages"
-        task = task_for(resolve("ppo", {"profile": settings.profile, "desk": desk}))
+        task = task_for(self._plain.model_copy(update={"desk": desk}))
         self.gold: Mapping[str, Reward] = _OnDemand(
             {name: lambda name=name: task.opinions[name] for name in ("warmth", "relevance")}  # type: ignore[misc]
         )
@@ -129,7 +122,7 @@ class Bench:
         if not starts:
             raise InputError("There is no language model to open. Set model, or run lesson 03.")
         start, row = next(iter(starts.values())), self._question(lessons[0] if lessons else None)
-        s = self._settings(lessons[0]) if lessons else self._plain_settings()
+        s = self._settings(lessons[0]) if lessons else self._plain
         guessing = isinstance(s, OAIF) and not s.data
         return {
             "start": start,
@@ -174,9 +167,6 @@ class Bench:
         saved = self.runs[lesson]["settings"] | {"precision": self.settings.precision}
         return LESSONS[lesson].settings.model_construct(**saved)
 
-    def _plain_settings(self) -> PPO:
-        return resolve("ppo", {"profile": self.settings.profile})
-
     def _reward_makers(self) -> dict[str, Callable[[], Reward]]:
         """The user's own first. A function that only a run's settings name is never executed."""
         s, makers = self.settings, dict[str, Callable[[], Reward]]()
@@ -197,7 +187,7 @@ class Bench:
         if "evaluator" in self.runs:
             rubric = Rubric.read(data_file("support_desk.rubric"))
             makers.setdefault("rubric", partial(self._rubric, rubric))
-        embedder = self._defaults.get("embedder", "words")
+        embedder = self._plain.embedder
         makers.setdefault("similarity", lambda: relevance(self._open(Embedder, embedder)))
         return makers
 

@@ -4,14 +4,14 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from rlhf_nb.errors import InputError, nearest
-from rlhf_nb.files import find_encoding
+from rlhf_nb.encoding import find_encoding
+from rlhf_nb.errors import InputError, explained, nearest
 from rlhf_nb.records import _text
 from rlhf_nb.records._splits import Row, Split
 
@@ -57,14 +57,9 @@ def _fault(value: object, depth: int = 1) -> str | None:
     return None
 
 
-@contextmanager
-def _readable(name: object) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except (OSError, EOFError, ValueError, zlib.error) as error:  # Arrow's errors are among these
-        raise InputError(f"Cannot read {name}: {error}") from error
+def _readable(name: object) -> AbstractContextManager[None]:
+    """Arrow's errors are among these."""
+    return explained(f"Cannot read {name}", OSError, EOFError, ValueError, zlib.error)
 
 
 def open_source(source: str | Path, split: Split, known: Collection[str]) -> Source:

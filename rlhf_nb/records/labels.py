@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from rlhf_nb.errors import InputError
+from rlhf_nb.errors import InputError, explained
 from rlhf_nb.records._reading import read_jsonl
 from rlhf_nb.records._splits import Row
 from rlhf_nb.records._writing import write_jsonl
@@ -78,13 +78,9 @@ class Labels:
 
     @contextmanager
     def _editing(self) -> Iterator[dict[str, Row]]:
-        try:
+        with explained(f"Nothing was saved: {self.path} cannot be written", OSError):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(self.path.with_name(f".{self.path.name}.lock"), timeout=5):
                 labels = self.read()
                 yield labels
                 write_jsonl(self.path, labels.values())
-        except OSError as error:
-            raise InputError(
-                f"Nothing was saved: {self.path} cannot be written. {error}"
-            ) from error

@@ -1,7 +1,6 @@
 """Rewards. Each is called as `reward(prompts, replies)` and gives one score per reply."""
 
-from rlhf_nb.rewards.base import Reward, load_function
-from rlhf_nb.rewards.classifier import classifier_reward
+from rlhf_nb.rewards.base import Reward, classifier_reward, load_function
 from rlhf_nb.rewards.rubric import Rubric, RubricReward, yes_no_probabilities
 from rlhf_nb.rewards.similarity import Embedder, instruction_similarity, relevance
 

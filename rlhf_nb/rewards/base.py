@@ -11,7 +11,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from rlhf_nb.errors import InputError, nearest
-from rlhf_nb.models.samples import Samples
+from rlhf_nb.models import Samples
+from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.records import Row
 
 
@@ -72,10 +73,10 @@ class Reward:
 
     def then(self, change: Callable[[Tensor], Tensor], name: str | None = None) -> "Reward":
         """This reward, with its scores passed through a function."""
-        return _built(lambda *batch: change(self(*batch)), name or self.name)
+        return over_rows(lambda *batch: change(self(*batch)), name or self.name)
 
     def __add__(self, other: "Reward") -> "Reward":
-        return _built(lambda *batch: self(*batch) + other(*batch), f"{self.name} + {other.name}")
+        return over_rows(lambda *batch: self(*batch) + other(*batch), f"{self.name} + {other.name}")
 
     def __rmul__(self, weight: float) -> "Reward":
         return self.then(lambda scores: weight * scores, f"{weight:g} × {self.name}")
@@ -91,17 +92,27 @@ class Reward:
             both = self(prompts * 2, replies + [row["reply"] for row in rows], rows * 2)
             return both[: len(replies)] - both[len(replies) :]
 
-        return _built(score, f"({self.name}) - the written reply's")
+        return over_rows(score, f"({self.name}) - the written reply's")
 
 
-def _built(score: Callable[[list[str], list[str], list[Row]], Tensor], name: str) -> Reward:
-    """A reward made from others, which hands them whole rows."""
+def over_rows(score: Callable[[list[str], list[str], list[Row]], Tensor], name: str) -> Reward:
+    """A reward from `score(prompts, replies, rows)`, which can hand whole rows on to others."""
 
     def function(prompts: list[str], replies: list[str], /, **columns: list[Any]) -> Tensor:
         rows = [{key: values[i] for key, values in columns.items()} for i in range(len(replies))]
         return score(prompts, replies, rows)
 
     return Reward(function, name)
+
+
+def classifier_reward(model: Classifier, name: str = "reward model") -> Reward:
+    """A trained reward model as a reward."""
+
+    def score(prompts: list[str], replies: list[str]) -> Tensor:
+        texts = zip(prompts, replies, strict=True)
+        return model.score_ids([model.encode(prompt, [reply])[0][0] for prompt, reply in texts])
+
+    return Reward(score, name)
 
 
 def load_function(spec: str) -> Reward:

@@ -12,10 +12,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from rlhf_nb.encoding import find_encoding
 from rlhf_nb.errors import InputError
-from rlhf_nb.files import find_encoding
 from rlhf_nb.maths import soft_minimum, yes_no_score
-from rlhf_nb.models.language import LanguageModel
+from rlhf_nb.models import LanguageModel
 from rlhf_nb.rewards.base import Reward
 
 

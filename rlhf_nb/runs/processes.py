@@ -1,7 +1,10 @@
 """Working together when a lesson runs on several processes. With one, each function is trivial."""
 
 import os
-from collections.abc import Callable, Sequence
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -58,3 +61,15 @@ def shared(work: Callable[[Sequence[T]], Sequence[U]], items: Sequence[T]) -> li
     """`work(items)`, with a stretch of the items done by each process. Order is kept."""
     mine = items[len(items) * rank() // count() : len(items) * (rank() + 1) // count()]
     return [result for part in gather(list(work(mine)) if len(mine) else []) for result in part]
+
+
+@contextmanager
+def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Send Ctrl-C and SIGTERM to `handler` during the block. Only the main thread can."""
+    main = threading.current_thread() is threading.main_thread()
+    before = {n: signal.signal(n, handler) for n in (signal.SIGINT, signal.SIGTERM) if main}
+    try:
+        yield
+    finally:
+        for number, usual in before.items():
+            signal.signal(number, usual)

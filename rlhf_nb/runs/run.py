@@ -5,7 +5,8 @@ import json
 import shutil
 import time
 from collections.abc import Iterable, Mapping
-from importlib import metadata
+from importlib.metadata import distributions
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +14,12 @@ from rlhf_nb.errors import InputError
 from rlhf_nb.files import read_json, write_json
 from rlhf_nb.runs import processes
 from rlhf_nb.runs.launch.plan import check_comparable
-from rlhf_nb.runs.lessons.schema import Compare, OnTheDesk
+from rlhf_nb.runs.lessons.schema import Compare, OnTheDesk, Resumable
 from rlhf_nb.runs.settings import resolve
 from rlhf_nb.runs.storage.folder import FORMAT, finished, stale_inputs
 from rlhf_nb.runs.storage.keeper import Keeper, S
 
 if TYPE_CHECKING:
-    from rlhf_nb.runs.lessons.schema import Resumable
     from rlhf_nb.runs.training.optimiser import Optimiser
     from rlhf_nb.runs.training.stage import Stage
 
@@ -140,10 +140,4 @@ class Run(Keeper[S]):
 
 
 def _versions() -> dict[str, str]:
-    versions = {}
-    for name in _LIBRARIES:
-        try:
-            versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
-    return versions
+    return {name: d.version for name in _LIBRARIES for d in islice(distributions(name=name), 1)}

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rlhf_nb.errors import InputError, nearest
+from rlhf_nb.errors import InputError, explained, nearest
 from rlhf_nb.runs.course import course_root
 from rlhf_nb.runs.lessons import LESSONS, schema
 from rlhf_nb.runs.lessons.schema import Settings
@@ -141,10 +141,8 @@ def _overrides(lesson: str, overrides: Any) -> dict[str, Any]:
 
 
 def _json(name: str, text: str) -> Any:
-    try:
+    with explained(f"{name} is not valid JSON", ValueError, remedy=f"It reads: {text}"):
         return json.loads(text)
-    except ValueError as error:
-        raise InputError(f"{name} is not valid JSON ({error}): {text}") from None
 
 
 def _parse(lesson: str, name: str, value: Any) -> Any:

@@ -8,8 +8,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
-from rlhf_nb.models.classifier import Classifier
-from rlhf_nb.models.loading import Loading
+from rlhf_nb.models import Classifier, Loading
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Embedder, Reward, classifier_reward
 from rlhf_nb.runs.course import data_file
@@ -89,15 +88,18 @@ def _warm_words(prompts: list[str], replies: list[str]) -> Tensor:
     return _says(f"{_REGRET}|{_CHEER}|{_KIND}", replies) * (1 - _says(_CURT, replies))
 
 
-class Desk(Task[Policy]):
+class AtTheDesk(Task[Policy]):
     @cached_property
     def splits(self) -> Splits:
-        return load_splits(self.settings, "prompts", desk_splits("cases", self.settings.rehearse))
+        s = self.settings
+        return load_splits(s, "prompts", desk_splits(s.desk, s.rehearse))
 
     @property
     def prompt_format(self) -> tuple[str, str]:
         return "desk", ""
 
+
+class Desk(AtTheDesk):
     @cached_property
     def demonstrations(self) -> list[Row]:
         return demonstrations(self.splits.train + past_cases())

@@ -8,12 +8,9 @@ from torch import Tensor
 
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Embedder, Reward, relevance
-from rlhf_nb.runs.lessons.schema import Policy
 from rlhf_nb.runs.settings import GOLD_MODELS
-from rlhf_nb.tasks.cases import desk_splits
-from rlhf_nb.tasks.desk import warmth_model
-from rlhf_nb.tasks.splits import Splits, load_splits
-from rlhf_nb.tasks.task import Task, standardised, written_replies
+from rlhf_nb.tasks.desk import AtTheDesk, warmth_model
+from rlhf_nb.tasks.task import standardised, written_replies
 
 _WARM = (
     r"!|\b(sorry|apolog\w+|thank\w*|glad\w*|happ(y|ily)|love\w*|welcome|help|let me|let's|i'll"
@@ -30,17 +27,7 @@ def _warm_words(prompts: list[str], replies: list[str]) -> Tensor:
     return (torch.tensor(counts) - 0.5).sigmoid()
 
 
-class Messages(Task[Policy]):
-    @cached_property
-    def splits(self) -> Splits:
-        return load_splits(
-            self.settings, "prompts", desk_splits("messages", self.settings.rehearse)
-        )
-
-    @property
-    def prompt_format(self) -> tuple[str, str]:
-        return "desk", ""
-
+class Messages(AtTheDesk):
     @cached_property
     def demonstrations(self) -> list[Row]:
         return written_replies(self.splits.train, both_sides=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.models.language import LanguageModel
+from rlhf_nb.models import LanguageModel
 from rlhf_nb.records import Row, read_rows
 from rlhf_nb.rewards import Rubric
 from rlhf_nb.runs.course import data_file
@@ -76,7 +76,6 @@ class Mixture:
     sources: dict[str, Callable[[], Iterable[Row]]]
     weights: Sequence[float]
     heldout: dict[str, list[Row]]
-    validation: dict[str, list[Row]] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
     chance: float | None = None  # the accuracy of guessing, where the answers are balanced
 
@@ -143,8 +142,7 @@ def evaluator_data(s: Evaluator) -> Mixture:
         train = desk_questions(splits.train, s.negations) | {"instruction": instructions}
         sources: dict[str, Any] = {name: rows.copy for name, rows in train.items()}
         heldout = heldout or desk_questions(splits.heldout, 1 if s.negations else 0)
-        weights, validation = s.data_weights or _DESK_WEIGHTS, desk_questions(splits.validation)
-        return Mixture(sources, weights, heldout, validation, chance=0.5)
+        return Mixture(sources, s.data_weights or _DESK_WEIGHTS, heldout, chance=0.5)
     sources = {}
     for number, source in enumerate(s.data, 1):
         name = f"{number}. {Path(source).name}"

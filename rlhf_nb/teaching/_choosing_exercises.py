@@ -16,11 +16,6 @@ CHOOSING = [
         maths.sequence_logprobs,
         "oaif",
         "The log-probability of a whole reply",
-        task="""The log-probability of each whole reply, from those of its tokens.
-
-            log π(reply) = Σ_t logprobs_t, over real tokens
-
-        logprobs: (batch, time). mask: (batch, time), False on padding. Returns (batch,).""",
         hint="Probabilities multiply, so their logs add. Zero the padding before you add.",
         inputs=lambda d: {"logprobs": d.grid(-3, 0), "mask": d.mask()},
         differentiate=["logprobs"],
@@ -43,12 +38,6 @@ CHOOSING = [
         maths.dpo_loss,
         "oaif",
         "The DPO loss",
-        task="""Bradley-Terry's loss, with β (log π - log π_ref) in the place of the reward.
-
-            margin = (chosen - ref_chosen) - (rejected - ref_rejected)
-            loss = mean over pairs of -log σ(β margin)
-
-        All four: (batch,) log-probabilities of whole replies. Returns one number, as a tensor.""",
         hint="log σ is `torch.nn.functional.logsigmoid`. While the policy equals the reference, "
         "the loss must be log 2 = 0.693.",
         inputs=lambda d: {name: d.row(-12, -1) for name in _DPO_INPUTS},
@@ -86,12 +75,6 @@ CHOOSING = [
         best_of_n,
         "compare",
         "Best-of-N",
-        task="""Where each prompt's best sample is, as an index into `scores`.
-
-            scores [1, 5, 2, 7, 0, 3] with n = 3 give [1, 3]
-
-        scores: (prompt * n,), each prompt's n samples side by side. The earliest wins a tie.
-        Returns (prompt,) integers.""",
         hint="`view(-1, n)` gives each prompt a row, and `argmax` a place in that row. Row i "
         "starts at i * n.",
         inputs=lambda d: {"scores": d.grid().flatten(), "n": d.time},
@@ -108,11 +91,6 @@ CHOOSING = [
         maths.best_of_n_kl_bound,
         "compare",
         "What best-of-N costs in KL",
-        task="""An upper bound on the KL between best-of-n and the model that it samples.
-
-            bound = log n - (n - 1) / n
-
-        n: a whole number. Returns a Python float, in nats.""",
         hint="`import math`; `math.log` is the natural logarithm. n = 1 must give 0.",
         inputs=lambda d: {"n": 1 + (d.time - 1) * (1 + int(d.integers(20)))},
         mistakes={

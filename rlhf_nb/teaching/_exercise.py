@@ -1,7 +1,6 @@
 """What an exercise is, and the random inputs on which answers are tried."""
 
 import inspect
-import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -42,10 +41,11 @@ class Dice:
 
 @dataclass(frozen=True)
 class Exercise:
+    """How an answer is checked. The task itself is stated in the lesson's cell."""
+
     solution: Callable[..., Any]
     lesson: str
     title: str
-    task: str
     hint: str
     inputs: Callable[[Dice], Case]
     # What to say to an answer that behaves like each of these wrong ones.
@@ -57,14 +57,6 @@ class Exercise:
     @property
     def name(self) -> str:
         return self.solution.__name__
-
-    @property
-    def stub(self) -> str:
-        """The source of the cell that the learner fills in."""
-        parameters = inspect.signature(self.solution).parameters.values()
-        bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
-        body = f'"""{inspect.cleandoc(self.task)}\n"""\nraise NotImplementedError'
-        return f"def my_{self.name}{bare}:\n{textwrap.indent(body, '    ')}"
 
     def cases(self, seed: int) -> list[tuple[Case, str]]:
         """Inputs, simplest first, each with advice for an answer that first fails there."""

@@ -35,13 +35,6 @@ POLICY = [
         maths.kl_shaped_rewards,
         "ppo",
         "Rewards with a KL penalty",
-        task="""A reward for each token: the KL penalty, plus the score on the last real token.
-
-            r_t = -β (logprobs_t - ref_logprobs_t), and 0 on padding
-            r_last += score
-
-        scores: (batch,). logprobs, ref_logprobs: (batch, time).
-        mask: (batch, time), False on the padding at the right. Returns (batch, time).""",
         hint="Each row's last real token is at `mask.sum(dim=1) - 1`. Index the rows with "
         "`torch.arange(len(scores))`.",
         inputs=lambda d: {
@@ -79,24 +72,16 @@ POLICY = [
         maths.gae,
         "ppo",
         "Generalised advantage estimation",
-        task="""How much better than expected things went after each token.
-
-            δ_t = r_t + γ V_{t+1} - V_t
-            A_t = δ_t + γ λ A_{t+1}
-
-        Past a reply's end r, V and A are 0, whatever the padding holds.
-        rewards, values: (batch, time). mask: (batch, time), False on the padding at the right.
-        Returns A, (batch, time).""",
         hint="Zero the padding of `rewards` and `values` first. Then loop over t from the last "
         "column to the first, carrying V and A of the column to the right; both start at 0.",
         inputs=lambda d: {"rewards": d.grid(), "values": d.grid(), "mask": d.mask()},
         options={"gamma": 0.8, "lam": 0.5},
         mistakes={
             "That is δ alone. Add γ λ A_{t+1}, going backwards.": (
-                lambda r, v, m, gamma=1.0, lam=0.95: maths.gae(r, v, m, gamma=gamma, lam=0)
+                lambda r, v, m, **k: maths.gae(r, v, m, **k | {"lam": 0})
             ),
             "λ is missing from the recursion.": (
-                lambda r, v, m, gamma=1.0, lam=0.95: maths.gae(r, v, m, gamma=gamma, lam=1)
+                lambda r, v, m, **k: maths.gae(r, v, m, **k | {"lam": 1})
             ),
             "Those are the returns, A + V. Return A.": (
                 lambda r, v, m, **k: maths.gae(r, v, m, **k) + v * m
@@ -115,13 +100,6 @@ POLICY = [
         maths.clipped_policy_loss,
         "ppo",
         "PPO's clipped loss",
-        task="""The loss that makes good tokens likelier, but only so far in one round.
-
-            ρ = exp(logprobs - old_logprobs)
-            loss = mean over all real tokens of max(-A ρ, -A clamp(ρ, 1 - clip, 1 + clip))
-
-        All four tensors: (batch, time); mask is False on padding.
-        Returns one number, as a tensor.""",
         hint="`torch.maximum` compares two tensors entry by entry. Zero the padding, add up the "
         "whole batch, and divide by `mask.sum()`.",
         inputs=lambda d: {
@@ -172,14 +150,6 @@ POLICY = [
         maths.td_lambda_targets,
         "vas",
         "TD(λ) targets",
-        task="""What the value model should have predicted before each token.
-
-            G_t = score                                on a reply's last real token
-            G_t = γ ((1 - λ) V_{t+1} + λ G_{t+1})      on earlier tokens
-            G_t = 0                                    on padding
-
-        scores: (batch,). values: (batch, time). mask: (batch, time), False on the padding at the
-        right. Returns G, (batch, time).""",
         hint="Loop over t backwards. Rows end at different places, so at each t let `torch.where` "
         "choose the score in the rows where `t == mask.sum(dim=1) - 1`.",
         inputs=lambda d: {"scores": d.row(), "values": d.grid(), "mask": d.mask()},
@@ -197,9 +167,7 @@ POLICY = [
                 lambda s, v, m, **k: maths.td_lambda_targets(s, v, m, **k) - v * m
             ),
             "The values are not used: that is right only for λ = 1.": (
-                lambda s, v, m, gamma=1.0, lam=0.95: maths.td_lambda_targets(
-                    s, v, m, gamma=gamma, lam=1
-                )
+                lambda s, v, m, **k: maths.td_lambda_targets(s, v, m, **k | {"lam": 1})
             ),
         },
     ),
@@ -207,12 +175,6 @@ POLICY = [
         maths.guided_logits,
         "vas",
         "Logits guided by values",
-        task="""New logits, in which each candidate token has moved by its value.
-
-            z_i += strength (v_i - mean of that row's v), for each candidate i
-
-        logits: (batch, vocab). candidates: (batch, k) token ids. values: (batch, k).
-        Other tokens keep their logits. Returns (batch, vocab), and leaves `logits` as it was.""",
         hint="Centre with `mean(dim=-1, keepdim=True)`. `logits.scatter_add(-1, candidates, x)` "
         "returns a copy with x added at those ids.",
         inputs=_candidates,

@@ -15,11 +15,6 @@ SCORING = [
         exact.preference_probability,
         "foundations",
         "The chance of a preference",
-        task="""The probability that the first reply of each pair is preferred to the second.
-
-            P = σ(first - second), where σ(x) = 1 / (1 + exp(-x))
-
-        first, second: (pair,) rewards. Returns (pair,).""",
         hint="σ is `torch.sigmoid`. Equal rewards must give one half.",
         inputs=lambda d: {"first": d.row(), "second": d.row()},
         mistakes={
@@ -40,11 +35,6 @@ SCORING = [
         exact.exact_kl,
         "foundations",
         "The KL divergence",
-        task="""How far the policy π is from the reference, given every possible reply y.
-
-            KL = Σ_y π(y) (log π(y) - log π_ref(y))
-
-        logprobs, ref_logprobs: (reply,) log-probabilities. Returns one number, as a tensor.""",
         hint="The inputs are logs already, so π(y) is `logprobs.exp()`.",
         inputs=lambda d: {
             "logprobs": d.row().log_softmax(0),
@@ -69,11 +59,6 @@ SCORING = [
         exact.optimal_logprobs,
         "foundations",
         "The best policy",
-        task="""The log-probability of every reply y under the best policy π*.
-
-            π*(y) = π_ref(y) exp(r(y) / β) / Z, where Z makes the probabilities sum to 1
-
-        ref_logprobs, rewards: (reply,). Returns log π*, (reply,).""",
         hint="Take the log of the formula. `log_softmax` subtracts log Z for you.",
         inputs=lambda d: {"ref_logprobs": d.row().log_softmax(0), "rewards": d.row(), "beta": 0.5},
         options={"beta": 1.7},
@@ -99,12 +84,6 @@ SCORING = [
         maths.masked_logprobs,
         "evaluator",
         "Log-probabilities of a reply's tokens",
-        task="""The log-probability of each real token, and 0 on padding.
-
-            result[b, t] = log softmax(logits[b, t])[tokens[b, t]]
-
-        logits: (batch, time, vocab). logits[:, t] already predicts tokens[:, t]: do not shift.
-        tokens: (batch, time) ids. mask: (batch, time), False on padding. Returns (batch, time).""",
         hint="Take `log_softmax` over the vocabulary. `gather(-1, tokens[..., None])` then picks "
         "one entry at each position, and `torch.where` applies the mask.",
         inputs=lambda d: {
@@ -139,12 +118,6 @@ SCORING = [
         maths.yes_no_score,
         "evaluator",
         "A score from yes and no",
-        task="""The log-odds of yes, with the probability u of all other words split evenly.
-
-            u = 1 - yes - no, but at least 1e-12
-            s = log((yes + u / 2) / (no + u / 2))
-
-        yes, no: (batch,) probabilities. Returns (batch,).""",
         hint="`.clamp(min=1e-12)` keeps u above 0. An evaluator that says neither word scores 0.",
         inputs=lambda d: {"yes": d.row(0.02, 0.55), "no": d.row(0.02, 0.4)},
         mistakes={
@@ -163,12 +136,6 @@ SCORING = [
         maths.soft_minimum,
         "evaluator",
         "The soft minimum",
-        task="""One score for each reply, which leans towards its worst principle.
-
-            w = weights / Σ weights
-            S = -τ log Σ_i w_i exp(-s_i / τ)
-
-        scores: (batch, principle). weights: (principle,). Returns (batch,).""",
         hint="w exp(x) = exp(log w + x), so one `torch.logsumexp` over the last axis does it.",
         inputs=lambda d: {"scores": d.grid(), "weights": d.numbers(d.time, low=0.5, high=3)},
         options={"tau": 0.4},
@@ -198,11 +165,6 @@ SCORING = [
         maths.bradley_terry_loss,
         "relabel",
         "The Bradley-Terry loss",
-        task="""The reward model's loss: low when each chosen reply outscores the rejected one.
-
-            loss = mean over pairs of -log σ(chosen - rejected)
-
-        chosen, rejected: (batch,) scores. Returns one number, as a tensor.""",
         hint="log σ is `torch.nn.functional.logsigmoid`. Equal scores must give log 2 = 0.693.",
         inputs=lambda d: {"chosen": d.row(), "rejected": d.row()},
         differentiate=["chosen", "rejected"],
@@ -225,12 +187,6 @@ SCORING = [
         maths.should_flip,
         "relabel",
         "Which labels to flip",
-        task="""True where the rejected reply outscores the chosen one by more than `margin`.
-
-            flip = rejected - chosen > margin
-
-        A tie keeps its label, and so does a pair with a NaN score.
-        chosen, rejected: (batch,) scores. Returns (batch,) booleans.""",
         hint="One strict comparison does it all, since any comparison with NaN is False.",
         # Offset so that none ties by chance: ties have their own case, with its own advice.
         inputs=lambda d: {"chosen": d.row(), "rejected": d.row() + 0.001},

@@ -12,7 +12,7 @@ from rlhf_nb.teaching.exercises import EXERCISES
 
 
 class Submission:
-    """`answers` has each exercise of the notebook's lesson, with its cell or else its stub."""
+    """`answers` has each exercise of the notebook's lesson, with its cell if it has one."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -33,7 +33,7 @@ class Submission:
         lessons = {EXERCISES[name].lesson for name in found}
         lessons |= set(re.findall(r"""\bstart\(["'](\w+)["']\)""", "\n".join(sources)))
         self.answers = {
-            name: found.get(name, e.stub) for name, e in EXERCISES.items() if e.lesson in lessons
+            name: found.get(name, "") for name, e in EXERCISES.items() if e.lesson in lessons
         }
         if not self.answers:
             raise InputError("It holds none of the course's exercises.")

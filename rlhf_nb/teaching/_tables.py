@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from rlhf_nb.maths import draw
-from rlhf_nb.models.samples import Sample, Samples
-from rlhf_nb.runs.training.optimiser import Optimiser
+from rlhf_nb.methods import Optimiser
+from rlhf_nb.models import Sample, Samples
 from rlhf_nb.teaching import world
 
 ROW = {"prompt": world.PROMPT}

@@ -18,8 +18,6 @@ from rlhf_nb.teaching._policy_exercises import POLICY
 from rlhf_nb.teaching._scoring_exercises import SCORING
 from rlhf_nb.teaching._verdict import FAILED, PASSED, UNATTEMPTED, Verdict, judge
 
-__all__ = ["EXERCISES", "check"]
-
 EXERCISES: dict[str, Exercise] = {e.name: e for e in (*SCORING, *POLICY, *CHOOSING)}
 _LOOK = {
     PASSED: ("✓ Passed", "#009E73"),

@@ -3,29 +3,30 @@
 That keeps a broken or endless answer from stopping the rest. It is not a sandbox.
 """
 
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import torch
 
-from rlhf_nb.errors import InputError
+from rlhf_nb.errors import InputError, explained
 from rlhf_nb.records import write_csv
+from rlhf_nb.runs.launch.plan import aligned
+from rlhf_nb.runs.launch.worker import kill
 from rlhf_nb.teaching import _attempt
 from rlhf_nb.teaching._submission import Submission
 from rlhf_nb.teaching._verdict import FAILED, TIMED_OUT, UNATTEMPTED, Verdict, judge
 from rlhf_nb.teaching.exercises import EXERCISES
 
-__all__ = ["grade_report"]
-
 _SEED = 0  # every learner gets the same inputs, on every run
 _START_SECONDS = 300.0  # for importing torch, which is not the learner's time
 _UNREADABLE = "unreadable"
+_UNTOUCHED = re.compile(r'''(def [^\n]+\s+"""[^"]*"""\s+raise NotImplementedError)?''')
 
 
 def grade_report(notebooks: list[Path], csv: Path | None = None, timeout: float = 10.0) -> str:
@@ -42,19 +43,12 @@ def grade_report(notebooks: list[Path], csv: Path | None = None, timeout: float 
         counts = Counter(verdict.status for verdict in verdicts.values())
         tally = ", ".join(f"{n} {status}" for status, n in counts.items())
         totals.append(f"{path}: {_UNREADABLE if _UNREADABLE in counts else tally}")
-    lines = [*_table(rows), "", *totals]
-    if csv:
-        try:
-            write_csv(csv, rows)
-        except (OSError, InputError) as error:
-            raise InputError(f"{_plain(lines)}\n\nCannot write {csv}: {error}") from error
-    return _plain(lines)
-
-
-def _table(rows: list[dict[str, str]]) -> list[str]:
     cells = [["notebook", "exercise", "status", "reason"], *(list(row.values()) for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
+    lines = [*aligned(cells), "", *totals]
+    if csv:
+        with explained(f"{_plain(lines)}\n\nCannot write {csv}", OSError):
+            write_csv(csv, rows)
+    return _plain(lines)
 
 
 def _plain(lines: list[str]) -> str:
@@ -69,7 +63,7 @@ def _grade(path: Path, timeout: float) -> dict[str, Verdict]:
         return {"": Verdict(_UNREADABLE, str(error))}
     verdicts, programs = {}, {}
     for name, source in submission.answers.items():
-        if source.strip() == EXERCISES[name].stub:
+        if _UNTOUCHED.fullmatch(source.strip()):
             verdicts[name] = Verdict(UNATTEMPTED)
             continue
         try:
@@ -92,7 +86,7 @@ def _run(programs: dict[str, list[str]], folder: Path, timeout: float) -> dict[s
     torch.save(answers, folder / "answers.pt")
     command = [sys.executable, "-P", _attempt.__file__, str(folder)]  # -P: not this folder's files
     quiet = subprocess.DEVNULL
-    child = subprocess.Popen(command, cwd=folder, stdin=quiet, stdout=quiet, stderr=quiet)
+    child = psutil.Popen(command, cwd=folder, stdin=quiet, stdout=quiet, stderr=quiet)
     verdicts = {}
     try:
         if not _appears(folder / "ready", child, _START_SECONDS):
@@ -105,7 +99,7 @@ def _run(programs: dict[str, list[str]], folder: Path, timeout: float) -> dict[s
             attempts = torch.load(folder / f"{name}.pt", weights_only=True)
             verdicts[name] = _explained(judge(EXERCISES[name], cases[name], attempts))
     finally:
-        _stop(child)
+        kill(child)
     return verdicts
 
 
@@ -116,17 +110,8 @@ def _explained(verdict: Verdict) -> Verdict:
     return verdict
 
 
-def _appears(path: Path, child: subprocess.Popen[bytes], seconds: float) -> bool:
+def _appears(path: Path, child: psutil.Popen, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while not path.exists() and child.poll() is None and time.monotonic() < deadline:
         time.sleep(0.02)
     return path.exists()
-
-
-def _stop(child: subprocess.Popen[bytes]) -> None:
-    if child.poll() is None:
-        with suppress(psutil.Error):
-            for process in psutil.Process(child.pid).children(recursive=True):
-                process.kill()
-        child.kill()
-    child.wait()

@@ -14,7 +14,7 @@ from rlhf_nb.methods.best_of_n import best_of_n
 from rlhf_nb.methods.oaif import oaif
 from rlhf_nb.methods.ppo import PPOConfig, ppo
 from rlhf_nb.methods.vas import VASConfig, vas
-from rlhf_nb.models.samples import Sampling
+from rlhf_nb.models import Sampling
 from rlhf_nb.rewards import Reward
 from rlhf_nb.teaching import world
 from rlhf_nb.teaching._tables import (
@@ -28,8 +28,6 @@ from rlhf_nb.teaching._tables import (
     draw_replies,
 )
 from rlhf_nb.teaching.exact import preference_probability
-
-__all__ = ["Training", "draw_replies", "sample_best_of_n", "train_dpo", "train_ppo", "train_values"]
 
 _SCORES = dict(zip(world.REPLIES, world.REWARDS.tolist(), strict=True))
 _REWARD = Reward(lambda prompts, replies: [_SCORES[reply] for reply in replies], "customer")

@@ -7,8 +7,7 @@ from IPython.display import Image
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from rlhf_nb.recipes.gains import interval
-from rlhf_nb.recipes.verdict import Verdict
+from rlhf_nb.recipes.verdict import Verdict, interval
 from rlhf_nb.records import Row
 from rlhf_nb.views.style import BLUE, COLOURS, GREY, MARKERS, ORANGE, panels, picture
 
@@ -104,16 +103,10 @@ def margins(rows: Sequence[Row]) -> Image:
         [(r["score_chosen"] - r["score_rejected"]) * (-1) ** r["flipped"] for r in group]
         for group in groups.values()
     ]
-    style = {"color": [BLUE, ORANGE][: len(groups)], "label": list(groups)}
+    n = len(groups)
+    style = {"color": [BLUE, ORANGE][:n], "hatch": ["", "//"][:n], "label": list(groups)}
     reach = max((abs(margin) for group in backing for margin in group), default=0) or 1
-    left.hist(
-        backing,
-        bins=24,
-        range=(-reach, reach),
-        stacked=True,
-        hatch=["", "//"][: len(groups)],
-        **style,
-    )
+    left.hist(backing, bins=24, range=(-reach, reach), stacked=True, **style)
     left.axvline(0, color="black", linewidth=1)
     left.set(title="Pairs left of the line are flipped", ylabel="pairs")
     left.set_xlabel("score of the labelled winner minus the loser's")

@@ -9,15 +9,8 @@ from IPython.display import Image
 from matplotlib.figure import Figure
 
 # Okabe and Ito's palette.
-BLUE, ORANGE, GREEN, PURPLE, SKY, GREY = (
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#CC79A7",
-    "#56B4E9",
-    "#777777",
-)
-COLOURS = [BLUE, ORANGE, GREEN, PURPLE, SKY, GREY]
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#56B4E9", "#777777"]
+BLUE, ORANGE, GREEN, PURPLE, SKY, GREY = COLOURS
 MARKERS = "os^DvP"
 
 mpl.rcParams.update(

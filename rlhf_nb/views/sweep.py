@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-_BLUE, _GREY = "#0072B2", "#777777"
+from rlhf_nb.views.style import BLUE, GREY
 
 
 def sweep_figure(lesson: str, rows: Sequence[Mapping[str, Any]]) -> Figure:
@@ -24,37 +24,35 @@ def sweep_figure(lesson: str, rows: Sequence[Mapping[str, Any]]) -> Figure:
 
     figure = Figure(figsize=(8, 1.8 + 0.45 * len(groups)), dpi=150, layout="constrained")
     plot = figure.subplots()
-    plot.axvline(0, color=_GREY, linewidth=0.8)
+    plot.axvline(0, color=GREY, linewidth=0.8)
     for y, group in enumerate(groups.values()):
         done = [row for row in group if row["gain"] is not None]
         if len(done) < len(group):
             note = f"{len(group) - len(done)} of {len(group)} without a result"
             plot.text(0.99, y - 0.2, note, transform=plot.get_yaxis_transform(), ha="right",
-                      color=_GREY, fontsize=8)  # fmt: skip
+                      color=GREY, fontsize=8)  # fmt: skip
         if not done:
             continue
         first = done[0]
         if first["mean_gain_low"] is not None:
             ends, style = [first["mean_gain_low"], first["mean_gain_high"]], "|-"
-            plot.plot([row["gain"] for row in done], [y + 0.2] * len(done), ".", color=_GREY,
+            plot.plot([row["gain"] for row in done], [y + 0.2] * len(done), ".", color=GREY,
                       label="one seed")  # fmt: skip
             meaning = "95% over seeds"
         else:
             ends, style = [first["gain_low"], first["gain_high"]], "|--"
             meaning = "95% over held-out cases (one seed)"
-        plot.plot(ends, [y, y], style, color=_BLUE, label=meaning)
-        plot.plot(first["mean_gain"], y, "o", color=_BLUE, label="mean")
+        plot.plot(ends, [y, y], style, color=BLUE, label=meaning)
+        plot.plot(first["mean_gain"], y, "o", color=BLUE, label="mean")
 
     headline = next((row["headline"] for row in rows if row["headline"]), "the headline")
     labels = [textwrap.fill(label, 44, max_lines=2, placeholder=" …") for label in groups]
-    plot.set_yticks(range(len(groups)), labels, parse_math=False)
+    plot.set_yticks(range(len(groups)), labels)
     plot.set_ylim(len(groups) - 0.5, -0.5)
-    plot.set_xlabel(f"gain in {headline} (after − before)", parse_math=False)
-    plot.set_title(f"Sweep of {lesson}", loc="left")
-    plot.spines[["top", "right"]].set_visible(False)
-    plot.grid(axis="x", alpha=0.25)
+    plot.set_xlabel(f"gain in {headline} (after − before)")
+    plot.set_title(f"Sweep of {lesson}")
+    plot.grid(False, axis="y")
     handles, names = plot.get_legend_handles_labels()
     if legend := dict(zip(names, handles, strict=True)):
-        figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=4,
-                      frameon=False, fontsize=8)  # fmt: skip
+        figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=4)
     return figure

@@ -8,7 +8,8 @@ from filelock import FileLock
 
 from rlhf_nb.cli import main
 from rlhf_nb.errors import InputError
-from rlhf_nb.runs.launch.sweep import _folder_name, _inert, parse_grid, sweep
+from rlhf_nb.runs.launch.sweep import _folder_name, parse_grid, sweep
+from rlhf_nb.spreadsheet import inert
 from rlhf_nb.views.sweep import sweep_figure
 
 LESSON = """\
@@ -104,8 +105,8 @@ def test_different_values_get_different_folders_inside_the_sweep():
 
 
 def test_text_cannot_run_as_a_formula_and_numbers_stay_numbers():
-    assert [_inert(v) for v in ("=1+1", " @x", "-1+2")] == ["'=1+1", "' @x", "'-1+2"]
-    assert [_inert(v) for v in ("-1e-5", -0.5, "a=b")] == ["-1e-5", -0.5, "a=b"]
+    assert [inert(v) for v in ("=1+1", " @x", "-1+2")] == ["'=1+1", "' @x", "'-1+2"]
+    assert [inert(v) for v in ("-1e-5", -0.5, "a=b")] == ["-1e-5", -0.5, "a=b"]
 
 
 def test_the_plot_draws_the_tables_interval_and_dollar_signs_literally():

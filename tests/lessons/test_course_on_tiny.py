@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import nbformat
 import pytest
 
 from rlhf_nb.records import read_jsonl
-from rlhf_nb.runs.lessons import COURSE
+from rlhf_nb.runs.lessons import COURSE, LESSONS
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +71,7 @@ def test_heldout_rows_are_those_of_the_headline_and_were_not_trained_on(course, 
 
 def test_ppo_headline_can_be_recomputed_from_the_saved_replies(course):
     from rlhf_nb.runs.settings import resolve
-    from rlhf_nb.tasks.choice import task_for
+    from rlhf_nb.tasks import task_for
 
     good = task_for(resolve("ppo", {"profile": "tiny"})).judges["good"]
     rows, headline = (
@@ -113,3 +114,19 @@ def test_the_frontier_has_three_points_for_each_method(course):
         assert len(points) >= 3 and all({"kl", "reward", "gold"} <= p.keys() for p in points)
         assert points[-1]["kl"] > points[0]["kl"] > 0
         assert points[-1]["reward"] > metrics(course, "compare")["start"]["reward"]
+
+
+@pytest.mark.parametrize("name", COURSE)
+def test_a_run_leaves_what_the_lessons_record_says(course, name):
+    lesson, folder = LESSONS[name], course / name
+    used = {key.removeprefix("lesson ") for key in metrics(course, name)["used"]}
+    assert set(lesson.needs) <= used <= {*lesson.needs, "relabel"}
+    assert not lesson.result or (folder / lesson.result / "tokenizer.json").is_file()
+    for stage in filter(None, (lesson.stage, *lesson.policies)):
+        assert (folder / "training" / f"{stage}.json").is_file()
+
+
+def test_trl_gives_the_loss_that_lesson_02_gives(course):
+    text = (course / "relabel" / "notebook.ipynb").read_text(encoding="utf-8")
+    theirs, ours = map(float, re.search(r"loss is (\d\.\d+), and ours is (\d\.\d+)", text).groups())
+    assert theirs == pytest.approx(ours, abs=2e-4) and abs(ours - 0.6931) > 0.01

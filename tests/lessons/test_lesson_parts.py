@@ -16,8 +16,8 @@ from rlhf_nb.recipes.verdict import Verdict, copied_share
 from rlhf_nb.runs.course import notebook_path
 from rlhf_nb.runs.lessons import COURSE, LESSONS
 from rlhf_nb.runs.settings import resolve
+from rlhf_nb.tasks import task_for
 from rlhf_nb.tasks.cases import desk_splits
-from rlhf_nb.tasks.choice import task_for
 from rlhf_nb.tasks.reverse_prompting import RULES
 from rlhf_nb.tasks.yes_no_questions import Mixture, desk_questions
 from rlhf_nb.views.tables import Table

@@ -97,7 +97,7 @@ def test_the_warning_quotes_what_windows_1252_gives(read, text):
     ("encoding", "letter"), [("utf-8", "€"), ("utf-16", "😊"), ("utf-16-be", "😊"), ("cp1252", "é")]
 )
 def test_a_late_letter_is_read_wherever_a_block_ends(read, monkeypatch, encoding, letter):
-    monkeypatch.setattr("rlhf_nb.files._BLOCK", 64)
+    monkeypatch.setattr("rlhf_nb.encoding._BLOCK", 64)
     for length in range(25, 135):
         text = ("some words " * 20)[:length] + letter + " end"
         assert read("a.gz", gzip.compress(f"prompt\n{text}".encode(encoding)), "prompts") == [

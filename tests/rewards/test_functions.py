@@ -7,7 +7,7 @@ import torch
 from rlhf_nb import InputError
 from rlhf_nb.rewards import Embedder, Reward, instruction_similarity, load_function, relevance
 from rlhf_nb.runs.settings import resolve
-from rlhf_nb.tasks.choice import task_for
+from rlhf_nb.tasks import task_for
 
 PROMPTS, REPLIES = ["p", "q"], ["a", "bbb"]
 ROWS = [{"prompt": "p", "reply": "xx", "bonus": 10}, {"prompt": "q", "reply": "yyy", "bonus": 20}]

@@ -14,6 +14,7 @@ from rlhf_nb.runs.course import notebook_path
 from rlhf_nb.runs.lessons import COURSE
 from rlhf_nb.teaching import exercises
 from rlhf_nb.teaching.exercises import EXERCISES, check
+from rlhf_nb.teaching.grade import _UNTOUCHED
 
 
 @pytest.fixture
@@ -101,7 +102,7 @@ def test_a_right_answer_in_the_learners_own_way_is_the_one_used(checked, name):
 @pytest.mark.parametrize("name", EXERCISES)
 def test_an_untouched_stub_gives_the_packages_function_and_shows_its_source(checked, name):
     namespace = {}
-    exec(EXERCISES[name].stub, namespace)
+    exec(exercise_cells(EXERCISES[name].lesson)[f"{name} = check(my_{name})"], namespace)
     used, text, html = checked(name, namespace[f"my_{name}"])
     assert used is EXERCISES[name].solution
     assert "Not attempted" in text and f"uses the package's `{name}`" in text
@@ -165,14 +166,23 @@ def test_every_lesson_has_at_least_two_exercises():
     assert set(counts) == set(COURSE) and min(counts.values()) >= 2
 
 
-@pytest.mark.parametrize("lesson", COURSE)
-def test_a_notebooks_exercise_cells_are_the_stubs_each_followed_by_its_check(lesson):
+def exercise_cells(lesson):
+    """Each exercise cell's source, by the first line of the cell after it."""
     cells = json.loads(notebook_path(lesson).read_text(encoding="utf-8"))["cells"]
-    found = {
-        "".join(cell["source"]): "".join(after["source"]).splitlines()[0]
+    return {
+        "".join(after["source"]).splitlines()[0]: "".join(cell["source"])
         for cell, after in zip(cells, cells[1:], strict=False)
         if "exercise" in cell["metadata"].get("tags", [])
     }
-    assert found == {
-        e.stub: f"{name} = check(my_{name})" for name, e in EXERCISES.items() if e.lesson == lesson
-    }
+
+
+@pytest.mark.parametrize("lesson", COURSE)
+def test_a_notebooks_exercise_cells_are_the_stubs_each_followed_by_its_check(lesson):
+    found = exercise_cells(lesson)
+    own = {f"{n} = check(my_{n})": e for n, e in EXERCISES.items() if e.lesson == lesson}
+    assert found.keys() == own.keys()
+    for line, exercise in own.items():
+        parameters = inspect.signature(exercise.solution).parameters.values()
+        bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+        assert found[line].startswith(f'def my_{exercise.name}{bare}:\n    """')
+        assert _UNTOUCHED.fullmatch(found[line])

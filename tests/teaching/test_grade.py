@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.teaching.exercises import EXERCISES
 from rlhf_nb.teaching.grade import grade_report
 
 RIGHT_FLIP = "def my_should_flip(c, r, *, margin=0.0):\n    return r - c > margin"
+UNTOUCHED = 'def my_should_flip(c, r):\n    """Flip?"""\n    raise NotImplementedError'
 LOSS = "def my_bradley_terry_loss(chosen, rejected):\n    "
 
 
@@ -53,7 +53,7 @@ def graded(tmp_path_factory):
             ],
             others=["from rlhf_nb import maths", "def check(answer):\n    return answer"],
         ),
-        notebook(folder / "typo.ipynb", [LOSS + "return (", EXERCISES["should_flip"].stub]),
+        notebook(folder / "typo.ipynb", [LOSS + "return (", UNTOUCHED]),
         notebook(folder / "emptied.ipynb", [], others=['run = start("vas")']),
     ]
     report = grade_report(paths, folder / "marks.csv", 3)

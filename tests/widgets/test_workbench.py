@@ -22,7 +22,7 @@ from rlhf_nb.runs.course import data_file, notebook_path
 from rlhf_nb.runs.launch.report import keep
 from rlhf_nb.runs.settings import resolve
 from rlhf_nb.views import widgets
-from rlhf_nb.views.widgets import _inspector, _labeller, _microscope, _panel, _playground, _training
+from rlhf_nb.views.widgets import _inspector, _panel, _training
 from rlhf_nb.views.widgets._curves import curves
 from rlhf_nb.views.widgets._inspector import read, rubric_text
 from rlhf_nb.views.widgets._microscope import prepare
@@ -45,7 +45,7 @@ def bench(output_dir):
 def outputs(monkeypatch):
     """What gets displayed."""
     shown = []
-    for module in (_inspector, _labeller, _microscope, _panel, _playground, _training):
+    for module in (_panel, _training):
         monkeypatch.setattr(module, "display", lambda data, **_: shown.append(data))
     return shown
 

@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +20,8 @@ import psutil
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.runs.course import notebook_path
-from rlhf_nb.runs.launch.worker import kill_children
+from rlhf_nb.runs.launch.worker import kill
+from rlhf_nb.runs.processes import handling_signals
 from rlhf_nb.runs.settings import resolve
 
 # What a launcher tells its ranks. A lesson started from one of them is a run of its own.
@@ -73,13 +73,10 @@ def deferred_signals() -> Iterator[Stop]:
         elif number == signal.SIGINT and time.monotonic() - stop.since > 1:
             stop.now = True  # a second press, not the first one passed on by a wrapper
 
-    on_main = threading.current_thread() is threading.main_thread()
-    previous = {n: signal.signal(n, note) for n in (signal.SIGINT, signal.SIGTERM) if on_main}
     try:
-        yield stop
+        with handling_signals(note):
+            yield stop
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
         if stop.signal:
             signal.raise_signal(stop.signal)
             raise KeyboardInterrupt
@@ -169,10 +166,7 @@ def _supervise(
                         print("\nStopping. Press Ctrl-C again to skip saving.", file=stream)
                 time.sleep(0.05)
         finally:
-            if worker.poll() is None:
-                kill_children(worker)
-                worker.kill()
-                worker.wait()
+            kill(worker)
 
 
 def _own_folder(output_dir: Path, lesson: str, run_id: str, *, succeeded: bool) -> Path | None:

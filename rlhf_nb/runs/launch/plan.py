@@ -68,14 +68,14 @@ def headline_table(folders: Mapping[str, Path]) -> str:
                 f"[{_number(low)}, {_number(high)}]", str(headline["n"]),
                 f"{metrics['seconds']:.0f}",
             ])  # fmt: skip
-    return aligned(rows) if len(rows) > 1 else ""
+    return "\n".join(aligned(rows)) if len(rows) > 1 else ""
 
 
 def _number(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}"
 
 
-def aligned(rows: Sequence[Sequence[str]]) -> str:
-    """Rows of cells as text, in columns."""
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Rows of cells as lines, in columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

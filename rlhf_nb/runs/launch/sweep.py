@@ -1,8 +1,6 @@
 """One lesson over a grid of settings: a folder for each run, and one table of them all."""
 
-import csv
 import hashlib
-import io
 import itertools
 import json
 import math
@@ -22,6 +20,7 @@ from rlhf_nb.runs.launch.plan import distribute
 from rlhf_nb.runs.launch.together import side_by_side
 from rlhf_nb.runs.settings import resolve
 from rlhf_nb.runs.storage.folder import finished
+from rlhf_nb.spreadsheet import write_table
 
 _RESULTS = [
     "status", "headline", "before", "after", "gain", "gain_low", "gain_high", "n", "seconds",
@@ -96,7 +95,7 @@ def sweep(
         finally:  # an interrupted sweep keeps its table too
             rows = [_row(run, lesson) for run in runs]
             _average_over_seeds(runs, rows)
-            _write_csv(root / "summary.csv", rows)
+            write_table(root / "summary.csv", rows)
     return root, rows
 
 
@@ -206,18 +205,3 @@ def _average_over_seeds(runs: list[_Run], rows: list[dict[str, Any]]) -> None:
             summary.update(mean_gain_low=mean - half, mean_gain_high=mean + half)
         for row in group:
             row.update(summary)
-
-
-def _write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(rows[0])
-    writer.writerows([_inert(value) for value in row.values()] for row in rows)
-    write_text(path, text.getvalue())
-
-
-def _inert(value: Any) -> Any:
-    """A spreadsheet runs text that starts with = + - or @, but not after an apostrophe."""
-    if not isinstance(value, str) or re.fullmatch(r"[-+]?[\d.]+([eE][-+]?\d+)?", value):
-        return value
-    return f"'{value}" if re.match(r"\s*[=+\-@]|[\t\r]", value) else value

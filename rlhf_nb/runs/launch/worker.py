@@ -38,6 +38,13 @@ def kill_children(process: psutil.Process) -> None:
                 child.kill()
 
 
+def kill(process: psutil.Popen) -> None:
+    if process.poll() is None:
+        kill_children(process)
+        process.kill()
+        process.wait()
+
+
 def _alive(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

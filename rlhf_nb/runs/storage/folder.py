@@ -10,8 +10,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rlhf_nb.errors import InputError
+from rlhf_nb.errors import InputError, explained
 from rlhf_nb.files import read_json, write_json
+from rlhf_nb.runs import processes
 
 FORMAT = 1
 # These change how long a run goes on or what is kept of it, but no step of the training.
@@ -40,22 +41,20 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.owner = path, os.environ.get("RLHF_NB_RUN_ID") or uuid.uuid4().hex
-        try:
+        with explained(f"output_dir cannot be {path.parent}", OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"output_dir cannot be {path.parent}: {error}") from error
         # A killed process holds its lock until its memory is freed, so wait a moment for that.
         self._lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=2, thread_local=False)
         self._guard = threading.Lock()
 
-    def open(self, settings: dict[str, Any], used: dict[str, str], processes: int) -> bool:
+    def open(self, settings: dict[str, Any], used: dict[str, str]) -> bool:
         """Take the folder, and say whether an earlier run goes on in it. If not, that is moved."""
         self._acquire()
         try:
             earlier = read_json(self.path / "run.json") if settings.get("resume") else {}
             resuming = bool(earlier) and not _unused(self.path)
             if resuming:
-                _refuse_changes(earlier, settings, used, processes)
+                _refuse_changes(earlier, settings, used)
             elif self.path.exists() and not _unused(self.path):
                 names = (self.path.with_name(f"{self.path.name}.{n}") for n in count(1))
                 moved = self.path.rename(next(name for name in names if not name.exists()))
@@ -65,13 +64,8 @@ class Folder:
                     f"There is nothing to resume in {self.path.name}/, so this run starts afresh."
                 )
             used = (earlier["used"] if resuming else {}) | used
-            facts = {
-                "owner": self.owner,
-                "processes": processes,
-                "settings": settings,
-                "used": used,
-            }
-            write_json(self.path / "run.json", {"format": FORMAT, **facts})
+            facts = {"format": FORMAT, "owner": self.owner, "processes": processes.count()}
+            write_json(self.path / "run.json", facts | {"settings": settings, "used": used})
         except BaseException:
             self.release()
             raise
@@ -109,10 +103,10 @@ def stored_settings(folder: Path) -> dict[str, Any]:
 
 
 def _refuse_changes(
-    earlier: dict[str, Any], settings: dict[str, Any], used: dict[str, str], processes: int
+    earlier: dict[str, Any], settings: dict[str, Any], used: dict[str, str]
 ) -> None:
     was = {"desk": "messages"} | earlier["settings"] | {"processes": earlier["processes"]}
-    now = settings | {"processes": processes}
+    now = settings | {"processes": processes.count()}
     changes = [
         f"{name} was {was[name]!r} and is now {value!r}"
         for name, value in now.items()

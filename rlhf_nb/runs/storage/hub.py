@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from rlhf_nb.errors import InputError
+from rlhf_nb.errors import InputError, explained
 
 Kind = Literal["model", "dataset"]
 # What a checkpoint holds beside its model. progress.json quotes the training prompts.
@@ -49,10 +49,8 @@ def check_push(repo_id: str) -> None:
     from huggingface_hub import get_token
     from huggingface_hub.utils import validate_repo_id
 
-    try:
+    with explained(f"{repo_id!r} cannot name a Hub repository", ValueError):
         validate_repo_id(repo_id)
-    except ValueError as error:
-        raise InputError(f"{repo_id!r} cannot name a Hub repository. {error}") from None
     if not get_token():
         raise InputError(
             f"Pushing to {repo_id} needs a token: run `hf auth login` or set HF_TOKEN."
@@ -80,15 +78,8 @@ def push(folder: Path, repo_id: str, *, kind: Kind, private: bool = True) -> str
             ignore_patterns=[".*", "checkpoints/*", *_TRAINING_FILES],
         )
     except Exception as error:  # HTTP, the transfer library and the disk each have their own
-        retry = [
-            "hf",
-            "upload",
-            repo_id,
-            str(folder),
-            "--repo-type",
-            kind,
-            *["--private"] * private,
-        ]
+        retry = ["hf", "upload", repo_id, str(folder), "--repo-type", kind]
+        retry += ["--private"] * private
         command = subprocess.list2cmdline(retry) if os.name == "nt" else shlex.join(retry)
         raise InputError(
             f"Could not push to {repo_id}. {error}\n"

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from rlhf_nb.errors import InputError
-from rlhf_nb.files import atomic
+from rlhf_nb.errors import InputError, explained
+from rlhf_nb.files import atomic, public_name
 from rlhf_nb.runs import processes
 from rlhf_nb.runs.lessons.schema import INPUTS, Settings, Training
 from rlhf_nb.runs.storage.folder import Folder, fingerprint
@@ -31,7 +31,7 @@ class Keeper(Generic[S]):
         self._folder = Folder(self.folder)
         stored = settings.model_dump(mode="json")
         self.resuming = processes.on_main(
-            lambda: self._folder.open(stored, _local_inputs(stored, self.folder), processes.count())
+            lambda: self._folder.open(stored, _local_inputs(settings, self.folder))
         )
 
     def write(self, work: Callable[[], T]) -> T:
@@ -39,12 +39,9 @@ class Keeper(Generic[S]):
 
         def locked() -> T:
             self._folder.claim()
-            try:
+            failure = f"Could not write in {self.folder}"
+            with explained(failure, OSError, remedy="Mend that, then resume."):
                 return work()
-            except OSError as error:
-                raise InputError(
-                    f"Could not write in {self.folder}: {error}. Mend that, then resume."
-                ) from error
 
         return processes.on_main(locked)
 
@@ -68,7 +65,7 @@ class Keeper(Generic[S]):
         A failure does not stop the run: `finish` raises it, once all is saved.
         """
         s, folder = self.settings, self.folder / name
-        facts: dict[str, Any] = {key: _public(value) for key, value in s if key in INPUTS and value}
+        facts: dict[str, Any] = {k: ", ".join(map(public_name, v)) for k, v in _inputs(s).items()}
         facts |= {"lesson": self.lesson, "profile": s.profile, "seed": s.seed}
 
         def work() -> None:
@@ -88,18 +85,14 @@ class Keeper(Generic[S]):
         self._folder.release()
 
 
-def _public(value: str | list[str]) -> str:
-    """Names for a card, which must not give away local folders."""
-    values = [value] if isinstance(value, str) else value
-    return ", ".join(Path(v).name if Path(v).is_absolute() else v for v in values)
+def _inputs(settings: Settings) -> dict[str, list[str]]:
+    return {k: [v] if isinstance(v, str) else v for k, v in settings if k in INPUTS and v}
 
 
-def _local_inputs(settings: dict[str, Any], folder: Path) -> dict[str, str]:
+def _local_inputs(settings: Settings, folder: Path) -> dict[str, str]:
     """A fingerprint for each setting that names something on this machine."""
     used = {}
-    for name in INPUTS:
-        value = settings.get(name) or []
-        named = [value] if isinstance(value, str) else value
+    for name, named in _inputs(settings).items():
         paths = [Path(re.sub(r"(?<=\.py):\w+$", "", each)) for each in named]
         if any(path.is_relative_to(folder) for path in paths):
             raise InputError(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf_nb.errors import InputError
+from rlhf_nb.errors import InputError, explained
 from rlhf_nb.runs import processes
 from rlhf_nb.runs.lessons.schema import Compare, Training
 
@@ -178,10 +178,6 @@ class Optimiser:
 def _adam(name: str, weights: list[nn.Parameter], options: dict[str, Any]) -> torch.optim.Optimizer:
     if name == "adamw":
         return torch.optim.AdamW(weights, fused=True, **options)
-    try:
+    with explained(f"optimiser={name} needs bitsandbytes", Exception, remedy="Set it to adamw."):
         from bitsandbytes.optim import AdamW8bit, PagedAdamW8bit
-    except Exception as error:  # its native library fails in many ways
-        raise InputError(
-            f"optimiser={name} needs bitsandbytes ({error}). Set it to adamw."
-        ) from error
     return (AdamW8bit if name == "adamw_8bit" else PagedAdamW8bit)(weights, **options)

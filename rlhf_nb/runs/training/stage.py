@@ -6,12 +6,9 @@ and a resumed stage goes on exactly as an unbroken one would.
 
 import hashlib
 import random
-import signal
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from itertools import count, islice
 from pathlib import Path
 from statistics import fmean
@@ -39,15 +36,8 @@ def seed_from(*parts: object) -> int:
 
 def progress_bar(items: Iterable[T] | None, name: str, **options: Any) -> Any:
     """A text bar, which reads the same in JupyterLab, a terminal and a saved notebook."""
-    return tqdm(
-        items,
-        name,
-        file=sys.stdout,
-        ncols=100,
-        mininterval=1,
-        disable=processes.rank() > 0,
-        **options,
-    )
+    silent = processes.rank() > 0
+    return tqdm(items, name, file=sys.stdout, ncols=100, mininterval=1, disable=silent, **options)
 
 
 class Stage:
@@ -122,7 +112,7 @@ class Stage:
         if evaluate and every and not self.evaluations:
             self._evaluate(evaluate)
         bar = progress_bar(None, self.name, total=self.steps, initial=self.step)
-        with self._stopping_gently(), bar:
+        with processes.handling_signals(self._ask_to_stop), bar:
             clock = time.perf_counter()
             for stats in loop:
                 self._add(stats, time.perf_counter() - clock)
@@ -142,6 +132,8 @@ class Stage:
                 if watch:
                     watch(self)
                 clock = time.perf_counter()
+        if self._stop:  # it came after the last save
+            raise KeyboardInterrupt
         self._close()
         if watch:
             watch(self)
@@ -210,23 +202,8 @@ class Stage:
         self.evaluations, self.seconds = progress["evaluations"], progress["seconds"]
         print(f"Resuming {self.name} after step {self.step}.")
 
-    @contextmanager
-    def _stopping_gently(self) -> Iterator[None]:
+    def _ask_to_stop(self, *_: object) -> None:
         """Let a first interrupt finish the step and save it. A second one stops at once."""
-
-        def ask_to_stop(*_: object) -> None:
-            if self._stop:
-                raise KeyboardInterrupt
-            self._stop = True
-
-        in_main = threading.current_thread() is threading.main_thread()
-        before = {
-            s: signal.signal(s, ask_to_stop) for s in (signal.SIGINT, signal.SIGTERM) if in_main
-        }
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-        if self._stop:  # it came after the last save
+        if self._stop:
             raise KeyboardInterrupt
+        self._stop = True

@@ -8,12 +8,3 @@ from rlhf_nb.views.widgets._labeller import pair_browser
 from rlhf_nb.views.widgets._microscope import vas_microscope
 from rlhf_nb.views.widgets._playground import playground
 from rlhf_nb.views.widgets._training import live_view, training_view
-
-__all__ = [
-    "live_view",
-    "pair_browser",
-    "playground",
-    "reward_inspector",
-    "training_view",
-    "vas_microscope",
-]

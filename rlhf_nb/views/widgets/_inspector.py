@@ -8,7 +8,6 @@ from threading import Event
 
 import ipywidgets as w
 import torch
-from IPython.display import display
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.records import Row
@@ -154,8 +153,7 @@ def reward_inspector(
     with ui.MODELS:
         found = comparison(chosen(first), columns | {"prompt": prompt}, replies)
     first_state = h.said(f"{h.soft(f'{first}, for the prompt')} {h.text(prompt, 600)}") + found
-    if ui.headless():
-        display(ui.static(_TITLE, first_state), raw=True)
+    if ui.shown_headless(_TITLE, first_state):
         return
 
     panel = ui.Panel(_TITLE, "Edit any text, then score it.")

@@ -7,7 +7,6 @@ from pathlib import Path
 from threading import Event
 
 import ipywidgets as w
-from IPython.display import display
 
 from rlhf_nb.records import Row, read_rows
 from rlhf_nb.records.labels import Labels
@@ -188,7 +187,5 @@ def pair_browser(pairs: Path | str | list[Row], labels: Path) -> None:
         + _sides(page[0], "", reveal=True)
         + _listing(page, 0, {}, 0)
     )
-    if ui.headless():
-        display(ui.static(_TITLE, first_state), raw=True)
-    else:
+    if not ui.shown_headless(_TITLE, first_state):
         _Browser(found, Labels(Path(labels)), first_state)

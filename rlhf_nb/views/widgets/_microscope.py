@@ -8,14 +8,11 @@ from threading import Event
 
 import ipywidgets as w
 import torch
-from IPython.display import display
 from jaxtyping import Float
 from torch import Tensor
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.models.language import LanguageModel
-from rlhf_nb.models.samples import Sampling
-from rlhf_nb.models.value import Guide
+from rlhf_nb.models import Guide, LanguageModel, Sampling
 from rlhf_nb.views.widgets import _html as h
 from rlhf_nb.views.widgets import _panel as ui
 from rlhf_nb.views.widgets._playground import shortened
@@ -136,8 +133,7 @@ def vas_microscope(
         + _candidates(slide, names, guide.strengths, at)
         + note
     )
-    if ui.headless():
-        display(ui.static(_TITLE, first_state), raw=True)
+    if ui.shown_headless(_TITLE, first_state):
         return
 
     panel = ui.Panel(_TITLE, "Click a token, then drag a strength.")

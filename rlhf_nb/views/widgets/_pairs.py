@@ -12,12 +12,7 @@ from typing import Any, NamedTuple
 from rlhf_nb.records import Row
 from rlhf_nb.records.labels import pair_key
 
-KINDS = {
-    "All pairs": "1",
-    "Flipped": "flipped",
-    "Tied": "margin = 0",
-    "Labelled": "labelled(key)",
-}
+KINDS = {"All pairs": "1", "Flipped": "flipped", "Tied": "margin = 0", "Labelled": "labelled(key)"}
 ORDERS = {
     "Least certain first": "margin IS NULL, margin, rowid",
     "Most certain first": "margin DESC, rowid",

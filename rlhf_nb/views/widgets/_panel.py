@@ -38,6 +38,13 @@ def static(title: str, html: str, hint: str = "Interactive in JupyterLab.") -> d
     return {"text/html": f"<style>{_STATIC_CSS}</style>{page}", "text/plain": f"[{title}]"}
 
 
+def shown_headless(title: str, html: str) -> bool:
+    """In a batch job, show a widget's first state and say so: nobody is there to click."""
+    if headless():
+        display(static(title, html), raw=True)
+    return headless()
+
+
 def _heading(title: str, hint: str) -> str:
     return f'<div><b class="title">{h.text(title)}</b> {h.soft(hint)}</div>'
 

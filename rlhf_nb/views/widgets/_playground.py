@@ -6,12 +6,9 @@ from dataclasses import dataclass, replace
 from threading import Event
 
 import ipywidgets as w
-from IPython.display import display
 
 from rlhf_nb.maths import best_of_n_kl_bound
-from rlhf_nb.models.language import LanguageModel
-from rlhf_nb.models.samples import Sampling
-from rlhf_nb.models.value import Guide
+from rlhf_nb.models import Guide, LanguageModel, Sampling
 from rlhf_nb.recipes.verdict import log_ratios
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Reward
@@ -140,8 +137,7 @@ def playground(
         first = generate(columns(_N), extra | {"prompt": prompt}, sampling, reward, seed=0)
         found = _cards(first) + _footnote(first, reward, prompt, sampling)
     first_state = h.said(f"{h.soft('Prompt')} {h.text(prompt, 600)}") + found
-    if ui.headless():
-        display(ui.static(_TITLE, first_state), raw=True)
+    if ui.shown_headless(_TITLE, first_state):
         return
 
     panel = ui.Panel(_TITLE, "Every column draws the same random numbers.")

@@ -128,8 +128,7 @@ def training_view(folder: Path, stage: str | None = None) -> None:
         + curves(record["history"], last, last, picture=True)
         + _samples(_details(record, last))
     )
-    if ui.headless():
-        display(ui.static(_TITLE, first_state), raw=True)
+    if ui.shown_headless(_TITLE, first_state):
         return
 
     panel = ui.Panel(_TITLE, "Drag through the run.", uses_models=False)

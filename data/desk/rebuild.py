@@ -1,8 +1,9 @@
-"""`rlhf-nb rebuild`: training the models that come with the course, from its own data."""
+"""Train the models that come with the course, from its own data, into this folder."""
 
+import argparse
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from pathlib import Path
 
@@ -10,20 +11,15 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
-from rlhf_nb.errors import InputError
 from rlhf_nb.files import atomic
 from rlhf_nb.maths import sft_loss
+from rlhf_nb.methods import Optimiser
 from rlhf_nb.methods.sft import sft
+from rlhf_nb.models import Classifier, LanguageModel, Loading, Sample
 from rlhf_nb.models.adapters import share_weights
-from rlhf_nb.models.classifier import Classifier
-from rlhf_nb.models.language import LanguageModel
-from rlhf_nb.models.loading import Loading
-from rlhf_nb.models.samples import Sample
 from rlhf_nb.recipes.building import prepare_hardware
 from rlhf_nb.records import Row
-from rlhf_nb.runs.course import course_root
 from rlhf_nb.runs.settings import GOLD_MODELS
-from rlhf_nb.runs.training.optimiser import Optimiser
 from rlhf_nb.runs.training.stage import progress_bar
 from rlhf_nb.tasks.cases import cases, demonstrations, past_cases, stock_reply
 
@@ -153,15 +149,17 @@ def ship(model: LanguageModel | Classifier, folder: Path) -> None:
                 path.unlink()
 
 
-def rebuild(names: Sequence[str] = ()) -> Iterator[Path]:
-    """Train the named models, or all, into the course's `data/desk/`."""
-    desk = course_root() / "data" / "desk"
-    if not desk.is_dir():
-        raise InputError("There is no course here. Run `rlhf-nb init DIR`, and rebuild in DIR.")
-    for name in names:
-        if name not in RECIPES:
-            raise InputError(f"No model is called {name!r}. The names are {', '.join(RECIPES)}.")
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="MODEL", help=f"{', '.join(RECIPES)}, or all")
+    names = parser.parse_args().names or RECIPES
+    if unknown := [name for name in names if name not in RECIPES]:
+        parser.error(f"no model is called {unknown[0]!r}. The names are {', '.join(RECIPES)}.")
     prepare_hardware("float32")
-    for name in names or RECIPES:
-        ship(RECIPES[name](), desk / name)
-        yield desk / name
+    for name in names:
+        ship(RECIPES[name](), folder := Path(__file__).with_name(name))
+        print(f"Wrote {folder}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,1 +1,0 @@
-from rlhf_nb.recipes import Bench
