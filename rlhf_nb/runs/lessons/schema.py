@@ -223,7 +223,7 @@ class Policy(Generating, OnTheDesk):
     gold: Literal["models", "rules"] = "models"
     """The support desk's judge of warmth: the shipped classifier, or word lists."""
     relevance_weight: Weight = 4
-    """In the support desk's reward, the weight of using the note."""
+    """In the support desk's reward, the weight of relevance: using the note's words."""
     fit_weight: Weight = 0
     """In the support desk's reward, the weight of warmth that fits the news."""
     eval_samples: Count = 2
