@@ -34,8 +34,8 @@ def replacing(target: Path) -> Iterator[Path]:
     finally:
         if old.exists() and not target.exists():
             old.rename(target)
-        _remove(old)
-        _remove(draft)
+        remove(old)
+        remove(draft)
 
 
 @contextmanager
@@ -45,13 +45,14 @@ def atomic(target: Path) -> Iterator[Path]:
     with explained(
         f"Could not write {target}", Exception, remedy="What was saved before is whole."
     ):
-        for dead in target.parent.glob(f".{glob.escape(target.name)}.????????.partial"):
-            _remove(dead)
+        drafts = target.parent.glob(f".{glob.escape(target.name)}.????????.partial")
+        for dead in (*drafts, target.with_name(f".{target.name}.partial")):
+            remove(dead)
         with replacing(target) as draft:
             yield draft
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     elif os.path.lexists(path):

@@ -22,7 +22,7 @@ from rlhf_nb.runs.lessons.schema import OAIF, OnTheDesk, Policy, Training
 from rlhf_nb.runs.run import Run
 from rlhf_nb.tasks import Task, agreement, evaluator_data, load_pairs
 from rlhf_nb.tasks.cases import desk_splits
-from rlhf_nb.tasks.messages import Messages
+from rlhf_nb.tasks.messages import Messages, desk_reward
 from rlhf_nb.tasks.reverse_prompting import RULES, ReversePrompting
 from rlhf_nb.tasks.splits import Splits
 from rlhf_nb.tasks.splits import load_splits as _load_splits
@@ -64,10 +64,6 @@ def demonstrations(s: OAIF, rows: Sequence[Row]) -> list[Row]:
 
 def prompt_format(s: OAIF) -> tuple[str, str]:
     return ReversePrompting(s).prompt_format
-
-
-def desk_reward(learnt: Reward, s: Policy) -> tuple[Reward, ...]:
-    return tuple(Messages(s).capped(learnt).values())
 
 
 class Examiner(_Examiner):  # type: ignore[no-redef]

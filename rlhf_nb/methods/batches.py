@@ -17,7 +17,7 @@ from rlhf_nb.runs import processes
 
 @dataclass
 class Batch:
-    """A subclass adds tensors with a row for each sample. `batch[rows]` is a smaller batch."""
+    """A subclass adds tensors over (batch) or (batch, time). `batch[rows]` is a smaller batch."""
 
     samples: Samples
 

@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from rlhf_nb.errors import InputError
+from rlhf_nb.files import read_json
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py"]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "original/*", "runs/*"]
@@ -58,7 +59,10 @@ def _cached(name: str) -> Path | None:
         with suppress(ValueError, hub.errors.LocalEntryNotFoundError):  # a malformed id, or a gap
             folder = Path(offline(name, allow_patterns=[*_SETTINGS, weights]))
             # The client cannot vouch for files that transformers fetched one at a time.
-            if any(folder.glob(weights)) and any(any(folder.glob(f)) for f in _TOKENIZERS):
+            indexes = map(read_json, folder.glob(f"{weights}.index.json"))
+            shards = {file for index in indexes for file in index["weight_map"].values()}
+            there = {f for f in (weights, *shards, *_TOKENIZERS) if any(folder.glob(f))}
+            if {weights, *shards} <= there and there & {*_TOKENIZERS}:
                 return folder
     return None
 

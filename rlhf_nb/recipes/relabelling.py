@@ -6,7 +6,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.files import public_name, read_json
+from rlhf_nb.files import public_name, read_json, remove
 from rlhf_nb.maths import bradley_terry_loss, should_flip
 from rlhf_nb.methods import Formula
 from rlhf_nb.methods.relabel import relabel
@@ -122,8 +122,8 @@ def _write_rows(
     def begin() -> int | None:
         """The rows that are already done; None for all."""
         for path in run.folder.glob(f".{target.stem}.*"):
-            if path.is_file() and not (run.settings.resume and path in (draft, complete)):
-                path.unlink()
+            if not (run.settings.resume and path in (draft, complete)):
+                remove(path)
         return None if complete.exists() and target.exists() else _whole_chunks(draft)
 
     def end() -> None:

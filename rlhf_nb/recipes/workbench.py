@@ -85,7 +85,7 @@ class Bench:
         self.rewards: Mapping[str, Reward] = _OnDemand(self._reward_makers())
         # A prompt without a note is judged as the desk's messages are.
         desk = "cases" if note_of(self.example["prompt"]) else "messages"
-        task = task_for(self._plain.model_copy(update={"desk": desk}))
+        task = task_for(self._plain.model_copy(update={"desk": desk, "data": None}))
         self.gold: Mapping[str, Reward] = _OnDemand(
             {name: lambda name=name: task.opinions[name] for name in ("warmth", "relevance")}  # type: ignore[misc]
         )

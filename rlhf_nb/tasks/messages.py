@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Embedder, Reward, relevance
+from rlhf_nb.runs.lessons.schema import Policy
 from rlhf_nb.runs.settings import GOLD_MODELS
 from rlhf_nb.tasks.desk import AtTheDesk, warmth_model
 from rlhf_nb.tasks.task import standardised, written_replies
@@ -27,6 +28,16 @@ def _warm_words(prompts: list[str], replies: list[str]) -> Tensor:
     return (torch.tensor(counts) - 0.5).sigmoid()
 
 
+def desk_reward(learnt: Reward, s: Policy) -> tuple[Reward, Reward]:
+    """Warmth and relevance, to be added. Each is capped, so more of one cannot replace the other.
+
+    `learnt` is the reward model's z-score. Past the cap on similarity, only echoing would pay.
+    """
+    warmth = learnt.then(lambda z: z.clamp(-2, 1.5))
+    similarity = relevance(Embedder(s.embedder)).then(lambda cosine: cosine.clamp(max=0.45))
+    return warmth, s.relevance_weight * similarity
+
+
 class Messages(AtTheDesk):
     @cached_property
     def demonstrations(self) -> list[Row]:
@@ -36,16 +47,9 @@ class Messages(AtTheDesk):
         return standardised(reward, self.demonstrations) if self.story else reward
 
     def reward_parts(self, learnt: Reward) -> dict[str, Reward]:
-        return self.capped(learnt) if self.story else {"reward": learnt}
-
-    def capped(self, learnt: Reward) -> dict[str, Reward]:
-        """More of one part cannot replace the other. Past its cap, only echoing is more similar."""
-        s = self.settings
-        similarity = relevance(Embedder(s.embedder)).then(lambda cosine: cosine.clamp(max=0.45))
-        return {
-            "warmth": learnt.then(lambda z: z.clamp(-2, 1.5)),
-            "relevance": s.relevance_weight * similarity,
-        }
+        if not self.story:
+            return {"reward": learnt}
+        return dict(zip(("warmth", "relevance"), desk_reward(learnt, self.settings), strict=True))
 
     @cached_property
     def judges(self) -> dict[str, Reward]:

@@ -76,8 +76,10 @@ def load_splits(
         counts["set aside, but beyond eval_size"] = sum(
             len(part[s.eval_size :]) for part in (splits.validation, splits.heldout)
         )
+    elif own:
+        splits = own
     else:
-        splits = own or Splits([], [], [])
+        raise InputError("This lesson's task has no rows of its own. Set data.")
     taken = {row[key] for row in heldout}
     train = [row for row in splits.train if row[key] not in taken]
     # A choice made on a held-out row would flatter the verdict, but choices need some rows.

@@ -76,6 +76,7 @@ class Mixture:
     sources: dict[str, Callable[[], Iterable[Row]]]
     weights: Sequence[float]
     heldout: dict[str, list[Row]]
+    validation: dict[str, list[Row]] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
     chance: float | None = None  # the accuracy of guessing, where the answers are balanced
 
@@ -142,7 +143,8 @@ def evaluator_data(s: Evaluator) -> Mixture:
         train = desk_questions(splits.train, s.negations) | {"instruction": instructions}
         sources: dict[str, Any] = {name: rows.copy for name, rows in train.items()}
         heldout = heldout or desk_questions(splits.heldout, 1 if s.negations else 0)
-        return Mixture(sources, s.data_weights or _DESK_WEIGHTS, heldout, chance=0.5)
+        weights, validation = s.data_weights or _DESK_WEIGHTS, desk_questions(splits.validation)
+        return Mixture(sources, weights, heldout, validation, chance=0.5)
     sources = {}
     for number, source in enumerate(s.data, 1):
         name = f"{number}. {Path(source).name}"

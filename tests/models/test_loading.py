@@ -137,6 +137,9 @@ def test_an_unreachable_hub_gives_a_message_and_no_hang(hub, monkeypatch, cause)
         released.set()
 
 
+SHARDED = "config.json tokenizer.json model.safetensors.index.json"
+
+
 @pytest.mark.parametrize(
     ("files", "absent", "whole"),
     [
@@ -144,6 +147,8 @@ def test_an_unreachable_hub_gives_a_message_and_no_hang(hub, monkeypatch, cause)
         ("config.json spiece.model pytorch_model.bin", None, True),
         ("adapter_config.json adapter_model.safetensors", None, True),
         ("config.json tokenizer.json", None, False),
+        (f"{SHARDED} model-1.safetensors", None, False),
+        (f"{SHARDED} model-1.safetensors model-2.safetensors", None, True),
         ("config.json model.safetensors", None, False),
         ("config.json tokenizer.json model-1.safetensors", "model-2.safetensors", False),
         ("config.json tokenizer.json model-1.safetensors model-2.safetensors", "", True),
@@ -156,7 +161,8 @@ def test_an_unreachable_hub_gives_a_message_and_no_hang(hub, monkeypatch, cause)
 def test_only_a_whole_download_counts_as_cached(hub, tmp_path, files, absent, whole):
     """`absent` is what else the cache lists. Files fetched one at a time leave no listing."""
     repo, commit = tmp_path / "models--some--model", "a" * 40
-    contents = {"refs/main": commit} | {f"snapshots/{commit}/{name}": "" for name in files.split()}
+    index = json.dumps({"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}})
+    contents = {"refs/main": commit} | {f"snapshots/{commit}/{n}": index for n in files.split()}
     if absent is not None:
         listing = dict.fromkeys(f"{files} {absent}".split(), TreeCacheEntry(0, "b" * 40))
         write_tree_cache(str(repo), commit, listing)

@@ -236,3 +236,8 @@ def test_with_only_a_model_papermill_runs_the_workbench_into_a_static_report(tmp
     assert titles == ["Reward inspector", "Pair browser", "Playground", "Training"]
     assert report.count("4321.00") == 4 and "no finished run" in report
     assert not (tmp_path / "runs").exists()
+
+
+def test_the_gold_judges_open_on_a_profile_that_has_data_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setattr("rlhf_nb.tasks.desk.warmth_model", lambda: LENGTH)
+    assert opened(tmp_path, profile="full").gold["warmth"] is LENGTH
