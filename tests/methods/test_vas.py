@@ -63,7 +63,8 @@ def test_the_value_after_the_last_token_learns_the_score(rows, name):
     base = LanguageModel.load(name, Loading("float32"))
     model, samples = ValueModel.from_language_model(base, rank=4), base.encode(rows)
     before, batch = base.logprobs(samples), list(zip(samples, SCORES, strict=True))
-    list(vas(model, [batch] * 120, Optimiser(model, 2e-2), VASConfig()))
+    settling = Optimiser(model, 1e-2, final_learning_rate=0, schedule_steps=80, max_grad_norm=1.0)
+    list(vas(model, [batch] * 80, settling, VASConfig()))
     last = model.values(samples)[range(4), samples.mask.sum(dim=1)]
     assert last.tolist() == pytest.approx(SCORES, abs=0.4)
     assert base.logprobs(samples).equal(before)
