@@ -25,6 +25,8 @@ def find_encoding(file: IO[bytes], name: Path) -> str:
         sample += more  # the block may end inside a character
     # A code page decodes almost any bytes, so damaged Unicode would pass for one.
     legacy = not sample.isascii() and sample.decode("utf-8", "ignore").isascii() and all(sample[:4])
+    if legacy and len(sample) < 12:  # in so few bytes, one sign would count as a mess
+        sample += b" text" * 4
     matches = from_bytes(
         sample,
         steps=1,

@@ -216,3 +216,9 @@ def test_ten_times_the_rows_are_copied_in_the_same_memory(tmp_path):
 def test_importing_the_reader_loads_no_heavy_library():
     code = "import sys, rlhf_nb.records; print({'torch', 'datasets', 'pyarrow'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"set()"
+
+
+@pytest.mark.parametrize("text", ["€", "£5", "½", "5 × 3"])
+def test_a_few_bytes_of_windows_1252_are_read_too(read, text):
+    with pytest.warns(UserWarning, match="Windows-1252"):
+        assert read("a.txt", text.encode("cp1252"), "prompts") == [{"prompt": text}]
