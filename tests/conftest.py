@@ -18,6 +18,7 @@ SLOW = (
     "cli/test_sweep",
     "lessons/test_course_on_tiny",
     "release/test_released_notebooks",
+    "teaching/test_grade",
     "widgets/test_browser",
 )
 

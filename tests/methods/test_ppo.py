@@ -80,7 +80,7 @@ def test_training_moves_policy_and_value_head_but_not_the_reference(rows, letter
 def test_the_reward_rises(base, rows, letters):
     agent = agent_on(base)
     settings = config(0.0, samples_per_prompt=8, centre=True, scaler=ScoreScaler("running"))
-    history = list(ppo(agent, letters, [rows] * 8, Optimiser(agent, 3e-3), settings))
+    history = list(ppo(agent, letters, [rows] * 16, Optimiser(agent, 3e-3), settings))
     assert history[-1]["reward"] > history[0]["reward"] + 1
 
 

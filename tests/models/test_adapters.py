@@ -211,6 +211,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_saved_models_score_the_same_in_a_new_process_after_a_move(load, nudge, rows, tmp_path):
     load("tiny:llama", template="desk").save(tmp_path / "run" / "base")
     base = LanguageModel.load(tmp_path / "run" / "base", Loading("float32", template="evaluator"))

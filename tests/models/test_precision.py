@@ -60,6 +60,7 @@ def test_pythias_scores_are_those_of_float32_in_any_batch(precision):
 
 
 @pytest.mark.skipif(bool(quantisation_problem()), reason="needs bitsandbytes")
+@pytest.mark.slow
 def test_bitsandbytes_asks_the_hub_for_no_kernel_and_does_not_warn():
     program = """
 import ctypes, sys

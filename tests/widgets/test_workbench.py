@@ -221,6 +221,7 @@ def test_what_is_missing_is_named(tmp_path):
         opened(tmp_path, reward=data_file("support_desk.rubric"))
 
 
+@pytest.mark.slow
 def test_with_only_a_model_papermill_runs_the_workbench_into_a_static_report(tmp_path, monkeypatch):
     monkeypatch.delenv("RLHF_NB_HEADLESS", raising=False)
     source, executed = tmp_path / "mine.py", tmp_path / "out.ipynb"
