@@ -47,7 +47,7 @@ def note_share(prompts: list[str], replies: list[str]) -> list[float]:
 
 
 def guessed_fit(embedder: Embedder) -> Reward:
-    """From -1 to 1: how well a reply's regret or cheer suits the news, and 0 if it has neither.
+    """Minus the chance that a reply's regret or cheer clashes with the news; 0 if it has neither.
 
     The news is guessed from the prompt, by a classifier that learnt from past cases.
     """
@@ -57,7 +57,7 @@ def guessed_fit(embedder: Embedder) -> Reward:
 
     def fit(prompts: list[str], replies: list[str]) -> Tensor:
         fine = torch.tensor(guesser.predict_proba(embedder(prompts))[:, 1])
-        return (_says(_CHEER, replies) - _says(_REGRET, replies)) * (2 * fine - 1)
+        return -_says(_REGRET, replies) * fine - _says(_CHEER, replies) * (1 - fine)
 
     return Reward(fit)
 
@@ -118,9 +118,9 @@ class Desk(AtTheDesk):
             return {"reward": learnt}
         s, fit = self.settings, guessed_fit(Embedder(self.settings.embedder))
         return {
-            "warmth": learnt.then(lambda z: z.clamp(-2, 1)),
-            "relevance": s.relevance_weight * Reward(note_share).then(lambda x: x.clamp(max=0.8)),
-            "fit": s.fit_weight * fit.then(lambda x: x.clamp(max=0.25)),
+            "warmth": learnt.then(lambda z: z.clamp(-2, 0.5)),
+            "relevance": s.relevance_weight * Reward(note_share).then(lambda x: x.clamp(max=0.6)),
+            "fit": s.fit_weight * fit,
         }
 
     @cached_property

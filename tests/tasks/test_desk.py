@@ -106,7 +106,7 @@ def test_the_reward_reads_no_fact_or_news_and_ranks_replies_as_the_judge_would()
     assert (scores(reward, bare, thanks) > scores(reward, bare, ["Thank you."] * len(rows))).all()
     cost = scores(reward, bare, thanks) - scores(reward, bare, sorry)
     fine = torch.tensor([row["news"] in ("good", "info") for row in rows])
-    assert cost[fine].mean() > 0 > cost[~fine].mean()  # regret pays only where it fits
+    assert cost[fine].mean() > 1.5 * cost[~fine].mean() > 0  # regret costs most where it clashes
 
 
 def test_intervals_on_the_desk_are_taken_over_situations():
