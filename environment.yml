@@ -24,6 +24,8 @@ dependencies:
       - nbconvert==7.18.0
       - nbformat==5.11.1
       - numpy==2.4.6
+      - openai==3.22.1
+      - openpyxl==3.1.5
       - pandas==3.1.2
       - papermill==2.7.0
       - peft==0.22.0

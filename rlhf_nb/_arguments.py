@@ -29,6 +29,12 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     return options
 
 
+def _count(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
+    return int(text)
+
+
 def _lesson_names() -> str:
     from rlhf_nb.runs.lessons import LESSONS  # only for help: it loads pydantic
 
@@ -74,8 +80,39 @@ def _parser(names: str = "") -> argparse.ArgumentParser:
 
     inspect = command("inspect", "show how a data file will be read")
     inspect.add_argument("source", metavar="FILE", help="a file, a saved dataset or a Hub id")
-    inspect.add_argument("--split", metavar="S")
-    inspect.add_argument("--columns", nargs="+", action="extend", metavar="OURS=THEIRS")
+
+    evaluate = command("evaluate", "measure a reward against the labels of preference pairs")
+    rewards = "a reward model or its run, file.py:function, judge.toml or a rubric"
+    evaluate.add_argument("reward", metavar="REWARD", help=rewards)
+    evaluate.add_argument("pairs", metavar="PAIRS", help="a file, a saved dataset or a Hub id")
+    evaluate.add_argument("--by", nargs="+", action="extend", default=[], metavar="COLUMN")
+    versus = command("versus", "compare two runs or models on the same prompts, under one judge")
+    for side in "ab":
+        versus.add_argument(side, metavar=side.upper(), help="a lesson's folder, or a model")
+    versus.add_argument("--judge", metavar="REWARD", help=f"{rewards} (default: the desk's)")
+    versus.add_argument(
+        "--data", metavar="FILE", help="prompts (default: the first run's held out)"
+    )
+    versus.add_argument("--size", type=_count, default=200, metavar="N", help="the most prompts")
+    versus.add_argument("--max-new-tokens", type=_count, metavar="N")
+    versus.add_argument("--temperature", type=float, metavar="T")
+    versus.add_argument("--seed", type=int, default=0, metavar="N")
+    for each in (inspect, evaluate, versus):
+        each.add_argument("--split", metavar="S")
+        each.add_argument("--columns", nargs="+", action="extend", metavar="OURS=THEIRS")
+    for each in (evaluate, versus):
+        each.add_argument("--output-dir", metavar="DIR", help="default: a new folder under runs/")
+        each.add_argument("--reward-template", metavar="T", help="how a reward model is fed")
+        each.add_argument("--reward-label", metavar="L", help="of a classifier with several")
+        each.add_argument("--evaluator", metavar="MODEL", help="the model that answers a rubric")
+        each.add_argument(
+            "--max-length", type=_count, default=1024, metavar="N", help="the reward's"
+        )
+        each.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
+
+    runs = command("runs", "list runs with their headline, state and size")
+    runs.add_argument("folder", nargs="?", type=Path, metavar="DIR", help="default: runs/")
+    runs.add_argument("--remove-superseded", action="store_true", help="delete the superseded ones")
 
     export = command("export", "write a run's model for plain transformers")
     export.add_argument("run", type=Path, metavar="RUN", help="a lesson's folder")

@@ -151,16 +151,38 @@ def _refresh(options: Namespace) -> None:
         print(f"Refreshed {path} ({path.stat().st_size / 1000:.0f} kB)")
 
 
-def _inspect(options: Namespace) -> None:
+def _columns(options: Namespace) -> dict[str, str] | None:
     columns = {}
     for pair in options.columns or []:
         ours, _, theirs = pair.partition("=")
         if not ours or not theirs:
             raise InputError(f"--columns takes OURS=THEIRS, such as prompt=question, not {pair!r}.")
         columns[ours] = theirs
+    return columns or None
+
+
+def _inspect(options: Namespace) -> None:
+    columns = _columns(options)
     from rlhf_nb.records import describe
 
-    print(describe(options.source, split=options.split, columns=columns or None))
+    print(describe(options.source, split=options.split, columns=columns))
+
+
+def _measure(options: Namespace) -> None:
+    options.columns = _columns(options)
+    if not 0 <= (vars(options).get("temperature") or 0) < float("inf"):
+        raise InputError(f"--temperature must be 0 or more, not {options.temperature}.")
+    from rlhf_nb.measuring import compare, evaluate
+
+    (evaluate if options.command == "evaluate" else compare)(options)
+
+
+def _runs(options: Namespace) -> None:
+    from rlhf_nb.runs.course import course_root
+    from rlhf_nb.runs.listing import runs_report
+
+    folder = options.folder or course_root() / "runs"
+    print(runs_report(folder, remove_superseded=options.remove_superseded))
 
 
 def _export(options: Namespace) -> None:
@@ -186,6 +208,9 @@ _HANDLERS = {
     "doctor": _doctor,
     "refresh": _refresh,
     "inspect": _inspect,
+    "evaluate": _measure,
+    "versus": _measure,
+    "runs": _runs,
     "export": _export,
     "grade": _grade,
 }

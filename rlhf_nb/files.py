@@ -81,3 +81,10 @@ def write_text(path: Path, text: str) -> None:
 def public_name(source: str) -> str:
     """A Hub id as it is, and a local path without its folders, which are nobody else's business."""
     return Path(source).name if Path(source).is_absolute() else source
+
+
+def short_name(source: str | Path) -> str:
+    """`public_name`, but a run's model comes with its run: `ppo/warm_start`."""
+    path = Path(source)
+    in_run = path.is_absolute() and path.with_name("run.json").is_file()
+    return f"{path.parent.name}/{path.name}" if in_run else public_name(str(source))

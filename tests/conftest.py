@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from rlhf_nb import notices
+
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
@@ -52,3 +54,8 @@ def _keep_subnormal_numbers():
     """A lesson run in this process flushes them to zero, which Hypothesis refuses to work under."""
     if torch := sys.modules.get("torch"):
         torch.set_flush_denormal(False)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_said_yet():
+    notices.clear()

@@ -16,7 +16,7 @@ def mean_interval(
     Values of one group, such as two replies to one prompt, are not independent, so the error is
     taken over groups. For a paired gain, pass `after - before`. One group gives NaN ends.
     """
-    x = torch.as_tensor(values, dtype=torch.float64).cpu()
+    x = torch.as_tensor(values, dtype=torch.float64, device="cpu")
     mean = x.mean().item()
     residuals: dict[Hashable, float] = defaultdict(float)
     for group, value in zip(range(len(x)) if groups is None else groups, x.tolist(), strict=True):

@@ -102,6 +102,7 @@ class VASMonitor:
             "score_mean": batch.scores.mean().item(),
             "score_std": batch.scores.std(correction=0).item(),
             "length": batch.mask.sum().item() / len(batch),
+            "unfinished": 1 - batch.samples.finished.float().mean().item(),
             "prompt_length": sum(len(s.prompt_ids) for s in batch.samples) / len(batch),
         }
 
@@ -135,6 +136,8 @@ class DPOMonitor:
             "margin": (table[2] - table[3]).mean().item(),
             "accuracy": (table[2] > table[3]).float().mean().item(),
             "reward": scores.mean().item(),
+            "reward_std": scores.std(correction=0).item(),
+            "unfinished": 1 - pairs.samples.finished.float().mean().item(),
             "ties": len(scores) - len(pairs),
             "details": {"groups": groups},
         }

@@ -18,7 +18,7 @@ class ActorCritic(nn.Module):
     def __init__(self, policy: LanguageModel, reference: LanguageModel, seed: int = 0) -> None:
         super().__init__()
         self.policy, self.reference = policy, reference
-        width = policy.model.config.get_text_config().hidden_size
+        width = policy.width
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             first, last = nn.Linear(width, 2 * width), nn.Linear(2 * width, 1)

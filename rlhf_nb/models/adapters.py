@@ -16,7 +16,10 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
-from rlhf_nb.errors import InputError
+from rlhf_nb.errors import InputError, explained
+
+# Their kernels read the weights of `out_proj` directly, so PEFT refuses to adapt it.
+_FUSED = {"mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"}
 
 
 def share_weights(model: nn.Module, own: Sequence[nn.Module] = ()) -> Any:
@@ -62,6 +65,8 @@ def add_lora(
         head = model.get_output_embeddings()
         heads = {"score", "classifier"}
         heads |= {name for name, module in model.named_children() if module is head}
+        if model.config.model_type in _FUSED:
+            heads.add("out_proj")
         names |= set(linear) - heads
     config = LoraConfig(
         r=rank,
@@ -70,7 +75,8 @@ def add_lora(
         modules_to_save=new or None,
         task_type=task or ("SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"),
     )
-    with torch.random.fork_rng(devices=[]), _quietly():
+    refusal = explained(f"{model.config.model_type} cannot take this adapter", ValueError)
+    with torch.random.fork_rng(devices=[]), _quietly(), refusal:
         torch.manual_seed(seed)
         model = get_peft_model(model, config)
     _use_every_adapter(model)

@@ -1,9 +1,10 @@
-"""A reward model: a transformer with one output, read at the last real token."""
+"""A reward model: a transformer that gives a text one score."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 import torch
 from jaxtyping import Float
@@ -11,54 +12,66 @@ from peft import load_peft_weights
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
+from rlhf_nb import notices
 from rlhf_nb.errors import InputError
-from rlhf_nb.files import read_json, write_json
+from rlhf_nb.files import read_json, short_name, write_json
 from rlhf_nb.models.adapters import add_lora, share_weights
-from rlhf_nb.models.loading import (
-    Loading,
-    adapter_base,
-    load_transformer,
-    locate,
-    save_transformer,
-    unreadable,
-)
+from rlhf_nb.models.feeding import JOINED, Feeder
+from rlhf_nb.models.loading import Loading, adapter_base, load_transformer, locate, unreadable
 from rlhf_nb.models.network import Network
-from rlhf_nb.models.samples import Samples
-from rlhf_nb.records import turns
+from rlhf_nb.models.saving import save_transformer
+from rlhf_nb.runs.storage.folder import fingerprint
 
-_DEFAULT_TEMPLATE = "{prompt} {reply}"
 _HEAD = r"(score|classifier|classifier\.out_proj)\.weight"
+
+# Frozen models under adapters that are still in use. A new adapter shares one, and loads nothing.
+_bases: "WeakValueDictionary[Hashable, Network]" = WeakValueDictionary()
 
 
 class Classifier(Network):
-    """`template` builds the text from `{prompt}`, `{reply}` and `{eos}`, or is `chat`."""
+    """`template` says how it is fed: see `Feeder`. Of several labels, `label` is the reward."""
 
-    def __init__(self, *parts: Any, template: str) -> None:
+    def __init__(self, *parts: Any, template: str, label: int | None = None) -> None:
         super().__init__(*parts)
-        if template != "chat" and "{reply}" not in template:
-            raise InputError(
-                f"reward_template must be chat or hold {{reply}}, unlike {template!r}."
-            )
-        self.template = template
+        self.template, self.label = template, label
+        self.doubt = ""  # why it should not be trusted, if its held-out pairs gave a reason
         # The model's own pad id comes first: it decides which token was read in training.
-        config, tokenizer = self.model.config, self.codec.tokenizer
+        config, tokenizer = self.model.config.get_text_config(), self.codec.tokenizer
         if getattr(config, "pad_token_id", None) in range(len(tokenizer)):
             tokenizer.pad_token_id = config.pad_token_id
-        config.pad_token_id = tokenizer.pad_token_id
+        config.pad_token_id = self.model.config.pad_token_id = tokenizer.pad_token_id
+
+    @property
+    def template(self) -> str:
+        return self.feeder.template
+
+    @template.setter
+    def template(self, template: str) -> None:
+        self.feeder = Feeder(self.codec, template)
 
     @classmethod
     def load(
-        cls, name: str | Path, loading: Loading | None = None, template: str | None = None
+        cls,
+        name: str | Path,
+        loading: Loading | None = None,
+        template: str | None = None,
+        label: str | int | None = None,
+        *,
+        joined: str = JOINED,
     ) -> Self:
-        """A trained reward model. Anything whose head would be random is refused."""
+        """A trained reward model. Anything whose head would be random is refused.
+
+        One from elsewhere is fed as its kind is trained: through its chat template if it has one,
+        as a pair if it is a cross-encoder, and else `joined`.
+        """
         loading = loading or Loading()
         folder = locate(str(name), loading)
         with unreadable(name):
             adapter = load_peft_weights(str(folder), "cpu") if adapter_base(folder) else {}
         heads = [len(w) for key, w in adapter.items() if re.search(_HEAD, key)]
-        if adapter and heads != [1]:
+        if adapter and len(heads) != 1:
             raise InputError(f"{name} is no reward model: this adapter has no one-output head.")
-        config = {"num_labels": 1} if adapter else {}
+        config = {"num_labels": heads[0]} if adapter else {}
         parts = load_transformer(str(name), loading, AutoModelForSequenceClassification, **config)
         random = [w for w in parts[0].missing_weights if f"base_model.model.{w}" not in adapter]
         if random:
@@ -66,10 +79,19 @@ class Classifier(Network):
                 f"{name} is no reward model: it has no trained head ({random[0]}), so its scores "
                 "would be random. Give it to the relabel lesson as `model` to train one."
             )
-        if (labels := parts[0].config.num_labels) != 1:
-            raise InputError(f"{name} is no reward model: it has {labels} labels, not one output.")
-        saved = read_json(folder / "reward_model.json").get("template", _DEFAULT_TEMPLATE)
-        return cls(*parts, template=template or saved)
+        saved = read_json(folder / "reward_model.json")
+        index = _label_index(
+            str(name), parts[0].config, saved.get("label") if label is None else label
+        )
+        crosses = parts[1].tokenizer.sep_token and not hasattr(parts[0], "score") and index is None
+        usual = "chat" if parts[1].own_template else "pair" if crosses else joined
+        model = cls(*parts, template=template or saved.get("template", usual), label=index)
+        shown, model.doubt = short_name(model.source), saved.get("doubt", "")
+        if not saved:
+            notices.note(f"{shown} is fed {model.feeder}. reward_template sets another way.")
+        if model.doubt:
+            notices.warn(f"doubt in {shown}", f"{shown}: {model.doubt}")
+        return model
 
     @classmethod
     def untrained(
@@ -87,11 +109,13 @@ class Classifier(Network):
 
         Rank 0 trains every weight but the embeddings.
         """
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
-            model, *rest = load_transformer(
-                name, loading, AutoModelForSequenceClassification, num_labels=1
-            )
+        key = name, Path(name).is_dir() and fingerprint(Path(name)), loading, seed
+        if not (base := _bases.get(key)):
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(seed)
+                auto = AutoModelForSequenceClassification
+                base = _bases[key] = Network(*load_transformer(name, loading, auto, num_labels=1))
+        model = base.model
         last = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
         for weight in last.parameters():
             nn.init.zeros_(weight)
@@ -102,70 +126,50 @@ class Classifier(Network):
         else:
             model = share_weights(model, own=[model])
             model.get_input_embeddings().requires_grad_(False)
-        return cls(model, *rest, template=template or _DEFAULT_TEMPLATE)
+        made = cls(model, base.codec, base.dtype, base.source, template=template or JOINED)
+        vars(made)["_base"] = base if rank else None  # kept alive, but as no part of the module
+        return made
 
     def save(self, folder: Path) -> None:
         save_transformer(self.model, self.codec, self.source, folder)
-        write_json(folder / "reward_model.json", {"format": 1, "template": self.template})
+        more = {"label": self.label} if self.label is not None else {}
+        facts = {"format": 1, "template": self.template} | more
+        write_json(
+            folder / "reward_model.json", facts | ({"doubt": self.doubt} if self.doubt else {})
+        )
 
     def encode(self, prompt: str, replies: Sequence[str]) -> tuple[list[list[int]], bool]:
-        """The ids for each reply to one prompt, and whether anything was cut.
-
-        The prompt's start goes first, by the same amount for every reply, down to a quarter of
-        `max_length`. Only then do the replies lose their ends.
-        """
-        tokenizer, limit = self.codec.tokenizer, self.codec.max_length
-        texts = [self._text(prompt, reply) for reply in replies]
-        special = self.template != "chat"
-        found = tokenizer(
-            [text for text, _ in texts],
-            add_special_tokens=special,
-            return_offsets_mapping=True,
-            return_special_tokens_mask=True,
-            verbose=False,
-        )
-        excess = max(map(len, found["input_ids"])) - limit
-        if excess <= 0:
-            return [ids or [tokenizer.eos_token_id] for ids in found["input_ids"]], False
-        added = found["special_tokens_mask"][0]
-        front = added.index(0) if special and 0 in added else len(self.codec.start)
-        back = added[::-1].index(0) if special and 0 in added else 0
-        in_prompt = min(
-            sum(0 < end <= start for _, end in offsets)
-            for offsets, (_, start) in zip(found["offset_mapping"], texts, strict=True)
-        )
-        cut = max(0, min(excess, in_prompt - limit // 4))
-        kept = [ids[:front] + ids[front + cut :] for ids in found["input_ids"]]
-        return [
-            ids if len(ids) <= limit else ids[: limit - back] + ids[len(ids) - back :]
-            for ids in kept
-        ], True
-
-    def _text(self, prompt: str, reply: str) -> tuple[str, int]:
-        """The text that the model reads, and where the reply starts in it."""
-        tokenizer = self.codec.tokenizer
-        if self.template == "chat":
-            messages = [*turns(prompt), {"role": "assistant", "content": reply}]
-            text = tokenizer.apply_chat_template(messages, tokenize=False)
-            return text, len(self.codec.render(prompt))
-        slots = {"prompt": prompt, "eos": tokenizer.eos_token or ""}
-        before, after = (
-            re.sub(r"\{(prompt|eos)\}", lambda m: slots[m[1]], part)
-            for part in self.template.split("{reply}", 1)
-        )
-        return before + reply + after, len(before)
+        """The ids for each reply to one prompt, and whether anything was cut."""
+        return self.feeder.encode(prompt, replies)
 
     def score_ids(self, sequences: Sequence[list[int]]) -> Float[Tensor, " batch"]:
         """Equal sequences get exactly equal scores."""
         distinct = {ids: i for i, ids in enumerate(dict.fromkeys(map(tuple, sequences)))}
         unique = [list(ids) for ids in distinct]
-        if head := getattr(self.transformer, "score", None):
-            hidden = self.read([self._unpadded(ids) for ids in unique], [1] * len(unique))[:, 0]
+        size = 1 if self.rounds_by_batch else len(unique) if self.splits else 8
+        batches = (unique[i : i + size] for i in range(0, len(unique), size))
+        logits = torch.cat([self._logits(batch) for batch in batches]).float().to(self.device)
+        scores = logits[:, self.label or 0]
+        if (
+            self.label is not None
+            and self.model.config.problem_type != "multi_label_classification"
+        ):
+            others = [i for i in range(logits.shape[1]) if i != self.label]
+            scores = scores - logits[:, others].logsumexp(dim=1)  # the label's log-odds
+        return scores[[distinct[tuple(ids)] for ids in sequences]]
+
+    def _logits(self, batch: list[list[int]]) -> Float[Tensor, "batch label"]:
+        if self.splits:
+            hidden = self.read([self._unpadded(ids) for ids in batch], [1] * len(batch))[:, 0]
             with self.autocast():
-                scores = head(hidden)
-        else:  # encoders pool in their own ways
-            scores = torch.cat([self._pooled(unique[i : i + 8]) for i in range(0, len(unique), 8)])
-        return scores[:, 0].float().to(self.device)[[distinct[tuple(ids)] for ids in sequences]]
+                return self.transformer.score(hidden)
+        # Other architectures pool in their own ways.
+        inputs = {"input_ids": batch, "attention_mask": [[1] * len(ids) for ids in batch]}
+        if self.feeder.has_segments:
+            inputs["token_type_ids"] = [self.feeder.segments(ids) for ids in batch]
+        padded = self.codec.tokenizer.pad(inputs, padding_side="right", return_tensors="pt")
+        with self.autocast():
+            return self.model(**padded.to(self.device)).logits
 
     def _unpadded(self, ids: list[int]) -> list[int]:
         """Transformers, and so training, skips a final EOS that doubles as the pad token."""
@@ -173,8 +177,18 @@ class Classifier(Network):
             ids = ids[:-1]
         return ids
 
-    def _pooled(self, batch: list[list[int]]) -> Tensor:
-        pad = Samples([], self.device).pad
-        mask = pad([[1] * len(ids) for ids in batch], torch.long)
-        with self.autocast():
-            return self.model(input_ids=pad(batch, torch.long), attention_mask=mask).logits
+
+def _label_index(name: str, config: Any, label: str | int | None) -> int | None:
+    """Where the label is among a classifier's outputs, given its name or its number."""
+    if config.num_labels == 1:
+        if label is not None:
+            raise InputError(f"{name} has one output, so leave reward_label unset.")
+        return None
+    names = {str(text).casefold(): i for i, text in config.id2label.items()}
+    index = ({str(i): i for i in config.id2label} | names).get(str(label).casefold())
+    if label is None or index is None:
+        raise InputError(
+            f"{name} has {config.num_labels} labels: {', '.join(config.id2label.values())}. "
+            "Set reward_label to the one that is to be rewarded."
+        )
+    return int(index)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
+from rlhf_nb import notices
 from rlhf_nb.models.layout import additive
 from rlhf_nb.models.network import Network, inputs_of
 
@@ -46,7 +47,7 @@ class Decoder:
     def keep(self, rows: Int[Tensor, " kept"]) -> None:
         """Go on with these rows only."""
         rows = rows.cpu()  # the cache's layers may lie on several GPUs
-        self.cache.batch_select_indices(rows)
+        self.cache.reorder_cache(rows)
         self.mask, self._waiting = self.mask[rows], self._waiting[rows]
         self._hidden = self._hidden[rows]
         self.alive = [self.alive[row] for row in rows.tolist()]
@@ -63,7 +64,7 @@ class Decoder:
         if not self.net.packs:  # a batch row for each candidate
             self._catch_up()
             cache = copy.deepcopy(self.cache)
-            cache.batch_repeat_interleave(k)
+            cache.reorder_cache(torch.arange(batch).repeat_interleave(k))
             mask = torch.cat([self.mask, torch.ones_like(self.mask[:, :1])], dim=1)
             hidden = self._run(candidates.reshape(-1, 1), mask.repeat_interleave(k, dim=0), cache)
             return hidden.view(batch, k, -1)
@@ -108,7 +109,7 @@ class Decoder:
         with inputs_of(self.tap) as seen:
             hidden = self._run(ids, mask, self.cache)
         rows = [distinct.index(tuple(prompt)) for prompt in prompts]
-        self.cache.batch_select_indices(torch.tensor(rows))
+        self.cache.reorder_cache(torch.tensor(rows))
         if seen:
             self.trunk = {i: [seen[0][row, -len(prompts[i]) :]] for i, row in enumerate(rows)}
         return hidden[rows, -1]
@@ -136,8 +137,8 @@ class Decoder:
         return torch.cat(outputs)[where[:, -1]]
 
 
-class Seq2SeqDecoder:
-    """The same steps for an encoder-decoder, by the plain route: nothing is cached."""
+class PlainDecoder:
+    """The same steps with nothing cached: for encoder-decoders, and caches that we cannot drive."""
 
     def __init__(self, net: Network, prompts: Sequence[list[int]]) -> None:
         self.net, self.prompts = net, list(prompts)
@@ -146,7 +147,7 @@ class Seq2SeqDecoder:
 
     @property
     def hidden(self) -> Tensor:
-        return self.net.read_seq2seq(self.prompts, self.replies)[:, -1]
+        return self._after(self.prompts, self.replies)
 
     def keep(self, rows: Tensor) -> None:
         self.prompts = [self.prompts[row] for row in rows.tolist()]
@@ -160,12 +161,39 @@ class Seq2SeqDecoder:
         options = zip(self.replies, candidates.tolist(), strict=True)
         replies = [[*reply, token] for reply, tokens in options for token in tokens]
         prompts = [prompt for prompt in self.prompts for _ in range(k)]
-        return self.net.read_seq2seq(prompts, replies)[:, -1].view(batch, k, -1)
+        return self._after(prompts, replies).view(batch, k, -1)
+
+    def _after(self, prompts: list[list[int]], replies: list[list[int]]) -> Tensor:
+        if self.net.model.config.is_encoder_decoder:
+            return self.net.read_seq2seq(prompts, replies)[:, -1]
+        whole = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
+        return self.net.read(whole, [1] * len(whole))[:, 0]
 
 
 def start_decoding(
     net: Network, prompts: Sequence[list[int]], keep_trunk: bool = False
-) -> Decoder | Seq2SeqDecoder:
-    if net.model.config.is_encoder_decoder:
-        return Seq2SeqDecoder(net, prompts)
-    return Decoder(net, prompts, keep_trunk)
+) -> Decoder | PlainDecoder:
+    if net.caches is None:
+        net.caches = not net.model.config.is_encoder_decoder and _cache_is_right(net)
+    return Decoder(net, prompts, keep_trunk) if net.caches else PlainDecoder(net, prompts)
+
+
+@torch.no_grad()
+def _cache_is_right(net: Network) -> bool:
+    """Pad, drop a row, feed and peek, both with the cache and without."""
+
+    def states(kind: type[Decoder | PlainDecoder]) -> Tensor:
+        probe = net.probe
+        decoder = kind(net, [probe[:4], probe, probe[2:4]])
+        tokens = torch.tensor([probe[:2], probe[2:4]], device=net.device)
+        decoder.keep(torch.tensor([1, 2]))
+        decoder.feed(tokens[:, 0])
+        return torch.cat([decoder.peek(tokens).flatten(0, 1), decoder.hidden])
+
+    try:
+        right = net.agree(states(Decoder), states(PlainDecoder))
+    except Exception:  # each kind of cache fails in its own way
+        right = False
+    if not right:
+        notices.note(f"{net.model.config.model_type} decodes without a cache here, which is slow.")
+    return right

@@ -13,7 +13,7 @@ from rlhf_nb.errors import InputError
 from rlhf_nb.files import read_json
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py"]
-_OTHER_RUNTIMES = ["onnx/*", "openvino/*", "original/*", "runs/*"]
+_OTHER_RUNTIMES = ["onnx/*", "openvino/*", "original/*", "runs/*", "consolidated*"]
 _SETTINGS = ["config.json", "tokenizer*.json", "chat_template.jinja", "modules.json", "*_Pooling/*"]
 # An adapter may rely on the tokenizer of its base model.
 _TOKENIZERS = ["tokenizer.json", "*.model", "vocab.*", "adapter_config.json"]

@@ -25,6 +25,6 @@ def export(run: Path, target: Path) -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} is not empty. Choose a new folder.")
     kind = Classifier if (source / "reward_model.json").is_file() else LanguageModel
-    model = kind.load(source, Loading(precision="float32"))
+    model = kind.load(source, Loading(precision="float32", merging=True))
     with atomic(target.resolve()) as draft:
         model.save(draft)

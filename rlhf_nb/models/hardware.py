@@ -1,8 +1,7 @@
-"""Choosing a device and a precision from what the hardware does quickly."""
+"""Choosing a precision from what the hardware does quickly."""
 
 import functools
 import logging
-import os
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import torch
 from torch import nn
 
 from rlhf_nb.errors import InputError
+from rlhf_nb.models.devices import choose_device
 
 _SMALL = 1e9  # weights outside the embeddings
 _EXCEPTIONS = "; small models, Pythia and reward models keep float32"
@@ -28,35 +28,38 @@ class Hardware:
         where = f"CPU, {threads} thread{'s' * (threads > 1)}"
         if self.device.type == "cuda":
             where = torch.cuda.get_device_name(self.device)
+        where = "Apple GPU" if self.device.type == "mps" else where
         return f"{where}, {str(self.dtype).removeprefix('torch.')} ({self.reason})"
 
 
 def choose_hardware(precision: str = "auto") -> Hardware:
-    """A CUDA GPU if there is one, else the CPU; 16 bits only where the hardware has them.
+    """A GPU if there is one that works, else the CPU; 16 bits only where the hardware has them.
 
     Emulated bfloat16 can be a hundred times slower than float32, so it is never chosen unasked.
     `precision_for` has the last word on each model.
     """
     if precision not in ("auto", "float32", "bfloat16", "float16"):
         raise InputError(f"precision is auto, float32, bfloat16 or float16, not {precision!r}.")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        if device.index >= (gpus := torch.cuda.device_count()):
-            raise InputError(f"Each process needs a GPU of its own, and this machine has {gpus}.")
+    device, passed_over = choose_device()
+    aside = passed_over and f"; {passed_over}"
+    if device.type == "mps":
+        native, otherwise = False, torch.float32
+    elif device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         otherwise = torch.float16
     else:
-        device = torch.device("cpu")
         features = torch.cpu.get_capabilities()
         native = bool(features.get("amx_bf16") or features.get("avx512_bf16"))
         otherwise = torch.float32
     if precision != "auto":
         slow = precision == "bfloat16" and not native
-        return Hardware(device, getattr(torch, precision), "as set" + "; emulated, so slow" * slow)
+        reason = "as set" + "; emulated, so slow" * slow
+        return Hardware(device, getattr(torch, precision), reason + aside)
     if native:
-        return Hardware(device, torch.bfloat16, "the hardware has native bfloat16" + _EXCEPTIONS)
+        reason = "the hardware has native bfloat16" + _EXCEPTIONS
+        return Hardware(device, torch.bfloat16, reason + aside)
     exceptions = _EXCEPTIONS * (otherwise != torch.float32)
-    return Hardware(device, otherwise, "the hardware has no native bfloat16" + exceptions)
+    return Hardware(device, otherwise, "the hardware has no native bfloat16" + exceptions + aside)
 
 
 def precision_for(config: Any, precision: str, *, scores: bool = False) -> torch.dtype:
@@ -86,10 +89,11 @@ def store_by_columns(model: nn.Module) -> None:
     matrices = {id(m.weight) for m in model.modules() if type(m) is nn.Linear}
     matrices -= {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
     for weight in model.parameters():
-        if weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad:
-            # The rest is copied too: while any weight is mapped from its file, all of that stays.
-            old = weight.data
-            weight.data = old.T.contiguous().T if id(weight) in matrices else old.clone()
+        if weight.is_cpu and type(weight) is nn.Parameter and not weight.requires_grad:
+            # The rest is copied too. While any weight is mapped from its file, all of that stays
+            # in memory, and Windows cannot rename its folder.
+            old, turned = weight.data, id(weight) in matrices and weight.dtype == torch.float32
+            weight.data = old.T.contiguous().T if turned else old.clone()
 
 
 def import_bitsandbytes() -> None:

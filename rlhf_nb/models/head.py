@@ -4,6 +4,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from rlhf_nb.errors import InputError, explained
 from rlhf_nb.models.network import Network
 
 
@@ -13,7 +14,8 @@ class WithHead(Network):
     @property
     def end_ids(self) -> set[int]:
         more = self.transformer.generation_config.eos_token_id
-        return {self.codec.tokenizer.eos_token_id, *(more if isinstance(more, list) else [more])}
+        own = self.codec.tokenizer.eos_token_id, self.codec.end_id
+        return {*own, *(more if isinstance(more, list) else [more])}
 
     @property
     def _plain_head(self) -> bool:
@@ -55,3 +57,20 @@ class WithHead(Network):
             slope = (table.to(weight) @ weight).to(table) / -temperature
         # The second term is 0, and has that gradient.
         return logprobs[:, 0] + ((states - states.detach()) * slope).sum(dim=-1)
+
+    @torch.no_grad()
+    def verify(self) -> None:
+        """Refuse an architecture whose logits, as we compute them, are not its forward pass's."""
+        name = f"{self.source} ({self.model.config.model_type}) is not supported"
+        with explained(name, Exception):
+            long = self.probe
+            with self.autocast():
+                own = self.transformer(input_ids=torch.tensor([long], device=self.device)).logits[0]
+            # The shorter text shows whether a token is changed by padding, or by those after it.
+            hidden = self.read([long, long[:3]], [len(long), 3])
+            ours = self.logits(torch.cat([hidden[0], hidden[1, :3]]))
+        if not self.agree(ours, torch.cat([own, own[:3]])):
+            raise InputError(
+                f"{name}: read token by token, it does not give the logits of its forward pass. "
+                "Use a causal language model."
+            )

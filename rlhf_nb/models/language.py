@@ -12,9 +12,10 @@ from rlhf_nb.errors import InputError
 from rlhf_nb.maths import masked_logprobs
 from rlhf_nb.models.adapters import add_lora, share_weights
 from rlhf_nb.models.head import WithHead
-from rlhf_nb.models.loading import Loading, load_transformer, save_transformer
+from rlhf_nb.models.loading import Loading, load_transformer
 from rlhf_nb.models.sampler import Watcher, sample_batch
 from rlhf_nb.models.samples import Sample, Samples, Sampling, as_rows
+from rlhf_nb.models.saving import is_shipped_adapter, save_over_adapter, save_transformer
 from rlhf_nb.models.value import Guide
 from rlhf_nb.records import Row
 
@@ -25,11 +26,18 @@ class LanguageModel(WithHead):
     @classmethod
     def load(cls, name: str | Path, loading: Loading | None = None) -> Self:
         """From a Hub id, a model's or an adapter's folder, or `tiny:<architecture>`."""
-        return cls(*load_transformer(str(name), loading or Loading()))
+        loading = loading or Loading()
+        model = cls(*load_transformer(str(name), loading))
+        if not (model.splits or model.model.config.is_encoder_decoder or loading.merging):
+            model.verify()
+        return model
 
     def save(self, folder: Path) -> None:
         """Write the adapter, or else all weights, with the tokenizer and template."""
-        save_transformer(self.model, self.codec, self.source, folder)
+        if self.frozen_blocks and is_shipped_adapter(self.source):
+            save_over_adapter(self.model, self.codec, Path(self.source), folder)
+        else:
+            save_transformer(self.model, self.codec, self.source, folder)
 
     def with_lora(
         self, rank: int, alpha: float, targets: Sequence[str] = ("all-linear",), seed: int = 0
@@ -44,21 +52,21 @@ class LanguageModel(WithHead):
             raise InputError(f"{self.source} is an encoder-decoder: set lora_rank above 0.")
         if not 0 < count <= len(blocks):
             raise InputError(f"top_blocks is {count}, but {self.source} has {len(blocks)} blocks.")
-        norms = [m for m in self.backbone.children() if "norm" in type(m).__name__.lower()]
+        norms = [m for m in self.text_model.children() if "norm" in type(m).__name__.lower()]
         model = share_weights(self.model, own=[*blocks[-count:], *norms[-1:]])
         policy = type(self)(model, self.codec, self.dtype, self.source)
         policy.trunk_owner, policy.frozen_blocks = self.trunk_owner, len(blocks) - count
         return policy
 
     def encode(self, rows: Sequence[Row], column: str = "reply") -> Samples:
-        """Written replies as samples, each ended by EOS.
+        """Written replies as samples, each with the end of its turn.
 
         An overlong row loses the start of its prompt, down to half of `max_length`, and then the
         end of its reply.
         """
         codec, samples = self.codec, []
         for row in rows:
-            reply = [*codec.encode_reply(row["prompt"], row[column]), codec.tokenizer.eos_token_id]
+            reply = [*codec.encode_reply(row["prompt"], row[column]), codec.end_id]
             prompt = codec.encode_prompt(row["prompt"], min(len(reply), codec.max_length // 2))
             room = codec.max_length - len(prompt)
             samples.append(Sample(row, row[column], prompt, reply[:room], len(reply) <= room))

@@ -1,21 +1,19 @@
-"""Reading and writing transformers models and PEFT adapters."""
+"""Reading transformers models and PEFT adapters."""
 
-import json
 import os
-import shutil
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers as hf
-from peft import PeftModel
 from safetensors import SafetensorError
 
 from rlhf_nb.errors import InputError, explained
 from rlhf_nb.files import read_json
-from rlhf_nb.models.adapters import load_lora, lora_layers
+from rlhf_nb.models.adapters import load_lora
 from rlhf_nb.models.download import fetch
 from rlhf_nb.models.hardware import (
     choose_hardware,
@@ -25,7 +23,7 @@ from rlhf_nb.models.hardware import (
 )
 from rlhf_nb.models.text import Codec
 
-_BASE_FILE = "base_model.json"  # beside an adapter: where its base lies, relative to it
+BASE_FILE = "base_model.json"  # beside an adapter: where its base lies, relative to it
 
 
 @dataclass(frozen=True)
@@ -39,11 +37,14 @@ class Loading:
     attention: str | None = None
     activation_checkpointing: bool = False
     trust_remote_code: bool = False
+    template_options: Mapping[str, Any] | None = field(default=None, hash=False)
+    templated: bool = False
+    merging: bool = False  # not a setting: on the CPU and unquantised, to be saved whole
 
 
 def adapter_base(folder: Path) -> str | None:
     """The model that the adapter in `folder` was trained on; None if it holds no adapter."""
-    if relative := read_json(folder / _BASE_FILE).get("path"):
+    if relative := read_json(folder / BASE_FILE).get("path"):
         if (folder / relative).is_dir():  # so that a run can be moved
             return str((folder / relative).resolve())
     return read_json(folder / "adapter_config.json").get("base_model_name_or_path")
@@ -56,6 +57,25 @@ def locate(name: str, loading: Loading) -> Path:
     return fetch(name, bits=bits)
 
 
+def load_tokenizer(name: str, loading: Loading) -> Any:
+    """The model's tokenizer alone. An adapter may rely on its base's."""
+    folder = locate(name, loading)
+    if (base := adapter_base(folder)) and not (folder / "tokenizer_config.json").is_file():
+        return load_tokenizer(base, loading)
+    with unreadable(name):
+        return hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=loading.trust_remote_code)
+
+
+def keep_blocks(config: Any, count: int) -> None:
+    """Make a config that of its text model's first blocks."""
+    text = config.get_text_config()
+    for name, value in list(vars(text).items()):
+        if "layer" in name and isinstance(value, list) and len(value) == text.num_hidden_layers:
+            setattr(text, name, value[:count])  # such as `layer_types`
+    if text.num_hidden_layers != count:
+        text.num_hidden_layers = count
+
+
 def unreadable(name: str | Path) -> AbstractContextManager[None]:
     """Report whatever goes wrong in reading a model's files under the model's name."""
     kinds = OSError, ValueError, ImportError, RuntimeError, SafetensorError
@@ -65,8 +85,9 @@ def unreadable(name: str | Path) -> AbstractContextManager[None]:
 def load_transformer(
     name: str, loading: Loading, auto: Any = None, **config: Any
 ) -> tuple[Any, Codec, torch.dtype, str]:
-    """A frozen model, its codec, its precision and its source. `config` overrides its config.
+    """A frozen model, its codec, its precision and its source.
 
+    `config` overrides its config, and `blocks` among it keeps only the first ones.
     An adapter is merged into its base, unless the base is quantised.
     """
     hf.logging.set_verbosity_error()
@@ -74,7 +95,7 @@ def load_transformer(
     loading = replace(loading, quantise=usable_quantisation(loading.quantise))
     folder = locate(name, loading)
     with unreadable(name):
-        model, tokenizer, dtype = _read(folder, loading, auto, config)
+        model, dtype = _read(folder, loading, auto, config)
     if model.missing_weights and auto is not hf.AutoModelForSequenceClassification:
         raise InputError(f"{name} is no language model: it lacks {model.missing_weights[0]}.")
     if loading.activation_checkpointing:
@@ -84,8 +105,13 @@ def load_transformer(
         # On some CPUs bitsandbytes repacks 4-bit weights for a kernel that has no backward pass.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
-    context = getattr(model.config, "max_position_embeddings", None) or loading.max_length
-    codec = Codec(tokenizer, loading.template, min(loading.max_length, context))
+    tokenizer, text = load_tokenizer(str(folder), loading), model.config.get_text_config()
+    limit = min(loading.max_length, getattr(text, "max_position_embeddings", None) or 10**9)
+    if auto is hf.AutoModelForSequenceClassification and tokenizer.sep_token:
+        limit = min(
+            limit, tokenizer.model_max_length
+        )  # RoBERTa has two positions that it cannot use
+    codec = Codec(tokenizer, loading.template, limit, loading.template_options, loading.templated)
     source = str(folder.resolve()) if Path(name).is_dir() else name
     store_by_columns(model.requires_grad_(False))
     return model, codec, dtype, source
@@ -93,34 +119,42 @@ def load_transformer(
 
 def _read(
     folder: Path, loading: Loading, auto: Any, config: dict[str, Any]
-) -> tuple[Any, Any, torch.dtype]:
-    """A folder's model, tokenizer and precision. `missing_weights` names those that it lacked."""
+) -> tuple[Any, torch.dtype]:
+    """A folder's model and precision. `missing_weights` names those that it lacked."""
     trust = {"trust_remote_code": loading.trust_remote_code}
     if base := adapter_base(folder):
-        model, tokenizer, dtype = _read(locate(base, loading), loading, auto, config)
-        if (folder / "tokenizer_config.json").is_file():
-            tokenizer = hf.AutoTokenizer.from_pretrained(folder, **trust)
-        return load_lora(model, folder, merge=loading.quantise == "none"), tokenizer, dtype
-    settings = hf.AutoConfig.from_pretrained(folder, **trust, **config)
+        model, dtype = _read(locate(base, loading), loading, auto, config)
+        return load_lora(model, folder, merge=not getattr(model, "is_quantized", False)), dtype
+    overrides = {name: value for name, value in config.items() if name != "blocks"}
+    settings = hf.AutoConfig.from_pretrained(folder, **trust, **overrides)
+    in_half = settings.dtype in (torch.bfloat16, torch.float16)
+    if config.get("blocks") and not settings.is_encoder_decoder:
+        keep_blocks(settings, config["blocks"])
     if loading.activation_checkpointing:  # its blocks count as training, and some hold dropout
         rates = [k for k, v in vars(settings).items() if "drop" in k and isinstance(v, float)]
         settings.update(dict.fromkeys(rates, 0.0))
     usual = hf.AutoModelForSeq2SeqLM if settings.is_encoder_decoder else hf.AutoModelForCausalLM
+    if type(settings) not in usual._model_mapping:
+        seeing = hf.AutoModelForImageTextToText
+        usual = seeing if type(settings) in seeing._model_mapping else usual
     scores = auto is hf.AutoModelForSequenceClassification
     dtype = precision_for(settings, loading.precision, scores=scores)
-    spread = torch.cuda.device_count() > 1 and "LOCAL_RANK" not in os.environ
+    device = torch.device("cpu") if loading.merging else choose_hardware().device
+    spread = device.type == "cuda" and torch.cuda.device_count() > 1
     model, report = (auto or usual).from_pretrained(
         folder,
         config=settings,
         dtype=dtype,
-        device_map="auto" if spread else {"": choose_hardware().device},
+        device_map="auto" if spread and "LOCAL_RANK" not in os.environ else {"": device},
         quantization_config=_quantisation(loading.quantise, dtype),
         attn_implementation=loading.attention,
         output_loading_info=True,
         **trust,
     )
-    model.missing_weights = sorted(report["missing_keys"])
-    return model, hf.AutoTokenizer.from_pretrained(folder, **trust), dtype
+    if loading.merging and getattr(model, "is_quantized", False):  # it was stored so
+        model = model.dequantize().to(dtype)
+    model.missing_weights, model.stored_in_half = sorted(report["missing_keys"]), in_half
+    return model, dtype
 
 
 def _quantisation(quantise: str, dtype: torch.dtype) -> Any:
@@ -134,25 +168,3 @@ def _quantisation(quantise: str, dtype: torch.dtype) -> Any:
         bnb_4bit_use_double_quant=quantise == "nf4",
         bnb_4bit_compute_dtype=dtype,
     )
-
-
-def save_transformer(model: Any, codec: Codec, source: str, folder: Path) -> None:
-    """Write what plain transformers or PEFT can load. `source` is the base of an adapter."""
-    adapter = isinstance(model, PeftModel)
-    if not adapter and lora_layers(model):
-        raise InputError(f"{source} cannot be merged into quantised weights. Set quantise to none.")
-    folder.mkdir(parents=True, exist_ok=True)
-    codec.tokenizer.save_pretrained(folder)
-    if not adapter:
-        model.save_pretrained(folder)
-        return
-    base = Path(source)
-    if source.startswith("tiny:"):  # on no hub, so the adapter takes a copy along
-        source = str(fetch(source))  # PEFT needs a name that outlives a rename of `folder`
-        base = shutil.copytree(source, folder.resolve() / "base", dirs_exist_ok=True)
-    model.peft_config["default"].base_model_name_or_path = source
-    model.save_pretrained(str(folder), save_embedding_layers=False)
-    (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty form
-    if base.is_dir() and base.drive == folder.resolve().drive:
-        path = Path(os.path.relpath(base, folder.resolve())).as_posix()
-        (folder / _BASE_FILE).write_text(json.dumps({"format": 1, "path": path}), encoding="utf-8")

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GradientCheckpointingLayer
 
+from rlhf_nb.files import short_name
 from rlhf_nb.models.layout import Pass, packed, padded
 from rlhf_nb.models.samples import Samples, TrunkStates
 from rlhf_nb.models.text import Codec
@@ -30,9 +31,12 @@ class Network(nn.Module):
     def __init__(self, model: Any, codec: Codec, dtype: torch.dtype, source: str) -> None:
         super().__init__()
         self.model, self.codec, self.dtype, self.source = model.eval(), codec, dtype, source
+        tuned = any(weight.requires_grad for weight in model.parameters())
+        self.name = short_name(source) + ", tuned" * tuned  # what to call it on a page
         kind, attention = model.config.model_type, model.config._attn_implementation
         self.packs = kind in _PACKS and attention in ("sdpa", "eager")
         self.splits = kind in _SPLITS
+        self.caches: bool | None = True if self.splits else None  # found out when it first decodes
         # Attention over a packed row costs its length squared, which a CPU soon feels.
         self.pass_tokens = 384 if self.device.type == "cpu" else 2048
         self.trunk_owner = object()  # shared by the models whose lower blocks are the same
@@ -52,12 +56,42 @@ class Network(nn.Module):
         return self.transformer.base_model
 
     @property
+    def text_model(self) -> Any:
+        """The part of the backbone that holds the text's blocks, and no image or audio tower."""
+        return self.backbone if self.splits else self.transformer.get_decoder()
+
+    @property
     def blocks(self) -> nn.ModuleList:
-        return next(m for m in self.backbone.modules() if isinstance(m, nn.ModuleList))
+        lists = [m for m in self.text_model.modules() if isinstance(m, nn.ModuleList)]
+        depth = getattr(self.model.config.get_text_config(), "num_hidden_layers", None)
+        return next((blocks for blocks in lists if len(blocks) == depth), lists[0])
+
+    @property
+    def width(self) -> int:
+        """Of the hidden states that `read` gives."""
+        return int(self.transformer.get_output_embeddings().weight.shape[1])
+
+    @property
+    def probe(self) -> list[int]:
+        """A short text, on which two ways of computing one thing are compared."""
+        return self.codec.ids("One parcel came late, and two did not come at all.")[:10]
+
+    def agree(self, ours: Tensor, theirs: Tensor) -> bool:
+        """Whether they differ by no more than this model's rounding."""
+        exact = self.dtype == torch.float32 and not getattr(self.transformer, "is_quantized", False)
+        theirs = theirs.to(ours).float()
+        real = theirs > -1e4  # some models rule tokens out
+        error = (ours.float() - theirs)[real].abs().mean()
+        return bool(error <= (1e-4 if exact else 0.15) * theirs[real].std())
 
     @property
     def device(self) -> torch.device:
         return torch.device(self.transformer.get_input_embeddings().weight.device)
+
+    @property
+    def rounds_by_batch(self) -> bool:
+        """In 16 bits a result depends on its batch. So outside training, score texts one by one."""
+        return self.dtype != torch.float32 and not torch.is_grad_enabled()
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
@@ -65,10 +99,16 @@ class Network(nn.Module):
     def forward_backbone(
         self, backbone: Any = None, **inputs: Any
     ) -> Float[Tensor, "batch token hidden"]:
-        backbone = backbone or self.backbone
+        """What the output head reads. Some models scale or project it after their backbone."""
         inputs = {k: v.to(self.device) if isinstance(v, Tensor) else v for k, v in inputs.items()}
+        inputs["use_cache"] = "cache" in inputs
+        head = self.transformer.get_output_embeddings()
         with self.autocast():
-            return backbone(**inputs, use_cache="cache" in inputs).last_hidden_state
+            if self.splits or head is None:
+                return (backbone or self.backbone)(**inputs).last_hidden_state
+            with inputs_of(head) as seen, head.register_forward_pre_hook(_halt), suppress(_Halt):
+                self.transformer(**inputs)
+            return seen[0]
 
     def passes(self, sequences: Sequence[list[int]]) -> Iterator[Pass]:
         if self.packs:
@@ -152,6 +192,14 @@ class Network(nn.Module):
         if "word_embeddings_layernorm" in top._modules:  # BLOOM's, which belongs to the trunk
             top._modules["word_embeddings_layernorm"] = nn.Identity()
         return top
+
+
+class _Halt(Exception):
+    """Ends a forward pass whose rest is not needed."""
+
+
+def _halt(*_: object) -> None:
+    raise _Halt
 
 
 @contextmanager

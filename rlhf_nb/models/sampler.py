@@ -42,10 +42,10 @@ def sample_batch(
         )
 
     def text(index: int) -> str:
-        reply = model.codec.decode(ids[index])
+        reply = model.codec.reply_text(prompts[index], ids[index], end_ids)
         for stop in sampling.stop:
             reply = reply.partition(stop)[0]
-        return reply.strip()
+        return reply.rstrip() if model.codec.continues and not sampling.trim else reply.strip()
 
     for t in range(sampling.max_new_tokens):
         logits = model.logits(decoder.hidden)

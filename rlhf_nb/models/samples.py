@@ -24,6 +24,7 @@ class Sampling:
     top_p: float = 1.0
     stop: tuple[str, ...] = ()
     batch_size: int = 64  # replies decoded at once
+    trim: bool = False  # drop the first space even where a reply continues its prompt
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,12 @@ from rlhf_nb.errors import InputError
 from rlhf_nb.files import read_json
 from rlhf_nb.maths import guided_logits
 from rlhf_nb.models.adapters import add_lora, share_weights
-from rlhf_nb.models.decoder import Decoder, Seq2SeqDecoder, start_decoding
+from rlhf_nb.models.decoder import Decoder, PlainDecoder, start_decoding
 from rlhf_nb.models.head import WithHead
-from rlhf_nb.models.loading import Loading, load_transformer, save_transformer
+from rlhf_nb.models.loading import Loading, keep_blocks, load_transformer
 from rlhf_nb.models.network import Network
 from rlhf_nb.models.samples import Sample, Samples
+from rlhf_nb.models.saving import save_transformer
 
 
 class ValueModel(Network):
@@ -27,9 +28,7 @@ class ValueModel(Network):
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
-        self.head = nn.Linear(
-            self.model.config.get_text_config().hidden_size, 1, device=self.device
-        )
+        self.head = nn.Linear(self.width, 1, device=self.device)
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
 
@@ -48,9 +47,7 @@ class ValueModel(Network):
         model = share_weights(source.transformer)
         if blocks and not model.config.is_encoder_decoder and blocks < len(source.blocks):
             del Network(model, source.codec, source.dtype, source.source).blocks[blocks:]
-            model.config.num_hidden_layers = blocks
-            if getattr(model.config, "layer_types", None):
-                model.config.layer_types = model.config.layer_types[:blocks]
+            keep_blocks(model.config, blocks)
         model = (
             add_lora(model, rank, alpha, targets, seed) if rank else share_weights(model, [model])
         )
@@ -61,18 +58,17 @@ class ValueModel(Network):
         facts = read_json(folder / "value_model.json")
         if not facts:
             raise InputError(f"{folder} is no value model: it has no value_model.json.")
-        model = cls(*load_transformer(str(folder), loading or Loading(), **facts["config"]))
+        blocks = facts["config"].get("num_hidden_layers")
+        model = cls(*load_transformer(str(folder), loading or Loading(), blocks=blocks))
         model.head.load_state_dict(load_file(folder / "value_head.safetensors"))
         return model.requires_grad_(False)
 
     def save(self, folder: Path) -> None:
         save_transformer(self.model, self.codec, self.source, folder)
         save_file(self.head.state_dict(), folder / "value_head.safetensors")
-        kept = {
-            key: getattr(self.model.config, key, None)
-            for key in ("num_hidden_layers", "layer_types")
-        }
-        facts = {"format": 1, "config": {key: value for key, value in kept.items() if value}}
+        config = self.model.config
+        kept = {} if config.is_encoder_decoder else {"num_hidden_layers": len(self.blocks)}
+        facts = {"format": 1, "config": kept}
         (folder / "value_model.json").write_text(json.dumps(facts), encoding="utf-8")
 
     def value_of(self, hidden: Tensor) -> Tensor:
@@ -99,7 +95,7 @@ class Guide:
             if ours is not theirs and ours.get_vocab() != theirs.get_vocab():
                 raise InputError(f"{model.source} and {base.source} must share a vocabulary.")
 
-    def steer(self, logits: Tensor, decoders: Sequence[Decoder | Seq2SeqDecoder]) -> Tensor:
+    def steer(self, logits: Tensor, decoders: Sequence[Decoder | PlainDecoder]) -> Tensor:
         candidates = logits.topk(min(self.k, logits.shape[-1])).indices
         for model, strength, decoder in zip(self.models, self.strengths, decoders, strict=True):
             values = model.value_of(decoder.peek(candidates))

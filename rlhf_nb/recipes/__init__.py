@@ -17,7 +17,7 @@ from rlhf_nb.recipes.contest import (
     with_gold,
 )
 from rlhf_nb.recipes.evaluator import evaluator_steps, examine
-from rlhf_nb.recipes.relabelling import relabel_all, tally, verdicts_on
+from rlhf_nb.recipes.relabelling import relabel_all, tally, verdicts_on, vet
 from rlhf_nb.recipes.reward_training import new_reward_model, without_ties
 from rlhf_nb.recipes.scoring import annotator_for, learnt_reward
 from rlhf_nb.recipes.starting_policy import base_model, reference_for

@@ -11,7 +11,7 @@ from rlhf_nb.methods.ppo import PPOConfig
 from rlhf_nb.models import LanguageModel, Loading, Sampling
 from rlhf_nb.models.hardware import Hardware, choose_hardware
 from rlhf_nb.runs import processes
-from rlhf_nb.runs.lessons.schema import PPO, Generating, Training
+from rlhf_nb.runs.lessons.schema import OAIF, PPO, Generating, Training
 
 
 def loading(settings: Training, **given: Any) -> Loading:
@@ -24,6 +24,8 @@ def loading(settings: Training, **given: Any) -> Loading:
         attention=s.attention,
         activation_checkpointing=s.activation_checkpointing,
         trust_remote_code=s.trust_remote_code,
+        template_options=s.template_options,
+        templated=s.templated,
     )
     return replace(options, **given)
 
@@ -47,8 +49,9 @@ def sampling_for(s: Generating, model: LanguageModel) -> Sampling:
     ends = {"\nAgent:": "\n", "\nAssistant:": "\nHuman:", "<|im_start|>assistant": "<|im_end|>"}
     usual = [end for opening, end in ends.items() if opening in last_turn]
     stop = usual if s.stop is None else s.stop
+    trim = isinstance(s, OAIF) and s.template == "auto"  # its prompts end in "Instruction:"
     return Sampling(
-        s.max_new_tokens, s.temperature, s.top_k, s.top_p, tuple(stop), s.sample_batch_size
+        s.max_new_tokens, s.temperature, s.top_k, s.top_p, tuple(stop), s.sample_batch_size, trim
     )
 
 

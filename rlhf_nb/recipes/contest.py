@@ -27,7 +27,10 @@ from rlhf_nb.tasks import task_for
 from rlhf_nb.tasks.splits import Splits
 from rlhf_nb.tasks.task import Task, total
 
-_MUST_AGREE = ("reward_model", "reward_template", "embedder", "relevance_weight", "fit_weight")
+_MUST_AGREE = (
+    *("reward_model", "reward_template", "reward_label"),
+    *("embedder", "relevance_weight", "fit_weight"),
+)
 
 
 @dataclass
@@ -59,8 +62,10 @@ class Contest:
             )
         options = loading(ppo, precision=run.settings.precision)
         start = LanguageModel.load(folders[0] / "warm_start" if recipes[0] else ppo.model, options)
-        source = ppo.reward_model or reward_model_of(run)
-        learnt = classifier_reward(Classifier.load(source, options, ppo.reward_template))
+        given = ppo.reward_model, None, None
+        source, template, label = given if ppo.reward_model else reward_model_of(run)
+        feeding = ppo.reward_template or template, ppo.reward_label or label
+        learnt = classifier_reward(Classifier.load(str(source), options, *feeding))
         s = run.settings
         own = {
             "eval_data": None,

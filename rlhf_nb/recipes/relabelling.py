@@ -5,8 +5,9 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
+from rlhf_nb import notices
 from rlhf_nb.errors import InputError
-from rlhf_nb.files import public_name, read_json, remove
+from rlhf_nb.files import public_name, read_json, remove, write_json
 from rlhf_nb.maths import bradley_terry_loss, should_flip
 from rlhf_nb.methods import Formula
 from rlhf_nb.methods.relabel import relabel
@@ -18,7 +19,7 @@ from rlhf_nb.runs import processes
 from rlhf_nb.runs.lessons.schema import Relabel
 from rlhf_nb.runs.run import Run
 from rlhf_nb.runs.training.stage import progress_bar, seed_from
-from rlhf_nb.tasks.pairs import PairData
+from rlhf_nb.tasks.pairs import PairData, agreement, doubt_of
 from rlhf_nb.tasks.splits import eval_rows
 
 CHUNK = 64  # rows scored together and saved together
@@ -46,6 +47,7 @@ def out_of_fold(
             verdicts |= zip(
                 map(_key, inside), verdicts_on(model, texts, s.margin, flip), strict=True
             )
+            del model
     return verdicts
 
 
@@ -70,6 +72,20 @@ def verdicts_on(
         lambda mine: list(relabel(model, mine, margin=margin, flip=flip)), chunks
     )
     return list(chain.from_iterable(done))
+
+
+def vet(run: Run[Relabel], model: Classifier, heldout: Sequence[Row]) -> None:
+    """Warn of a model that beats neither chance nor length on your pairs, now and at each load."""
+    if not (run.settings.data or run.settings.eval_data):
+        return
+    _, longer, right = agreement(heldout, verdicts_on(model, heldout))
+    if doubt := doubt_of(right, longer, [row["prompt"] for row in heldout]):
+        advice = "The labels that it flips are no better than yours: keep yours, or raise margin."
+        notices.warn("doubt", f"{doubt} {advice}")
+    if not run.settings.reward_model:
+        model.doubt, file = doubt, run.folder / "reward_model" / "reward_model.json"
+        if doubt != read_json(file).get("doubt", ""):
+            run.write(lambda: write_json(file, read_json(file) | {"doubt": doubt}))
 
 
 def relabel_all(
@@ -122,7 +138,7 @@ def _write_rows(
     def begin() -> int | None:
         """The rows that are already done; None for all."""
         for path in run.folder.glob(f".{target.stem}.*"):
-            if not (run.settings.resume and path in (draft, complete)):
+            if not (run.goes_on and path in (draft, complete)):
                 remove(path)
         return None if complete.exists() and target.exists() else _whole_chunks(draft)
 

@@ -11,11 +11,14 @@ from rlhf_nb.files import atomic, public_name, read_json, write_json
 from rlhf_nb.methods import Optimiser
 from rlhf_nb.methods.sft import sft
 from rlhf_nb.models import LanguageModel
+from rlhf_nb.models.loading import adapter_base, load_tokenizer
+from rlhf_nb.models.saving import save_merged
+from rlhf_nb.models.text import Codec
 from rlhf_nb.recipes.building import loading
 from rlhf_nb.records import Row
 from rlhf_nb.runs import processes
 from rlhf_nb.runs.lessons import COURSE
-from rlhf_nb.runs.lessons.schema import Generating
+from rlhf_nb.runs.lessons.schema import PPO, VAS, Generating
 from rlhf_nb.runs.run import Run
 from rlhf_nb.runs.storage.folder import fingerprint, finished
 from rlhf_nb.runs.training.stage import seed_from
@@ -78,12 +81,15 @@ def starting_policy(
     s, folder = run.settings, run.folder / "warm_start"
     if shipped and s.warm_start is None:
         print(
-            "The starting policy comes with the course. Set warm_start to true to train your own."
+            "The starting policy comes with the course. Set warm_start to True to train your own."
         )
         made = {"format": 1, "shipped": fingerprint(shipped), "precision": s.precision}
         # A run goes on from the start that it began with, even if the course has a newer one.
-        if not run.write(lambda: (run.resuming and folder.is_dir()) or _reuse(folder, made)):
-            run.write(lambda: _merge(s, shipped, folder, made, template))
+        if not run.write(lambda: run.resuming and folder.is_dir()):
+            # PEFT cannot put a second adapter on one, so a LoRA policy needs its start merged.
+            light = isinstance(s, VAS) or (isinstance(s, PPO) and not s.lora_rank)
+            keep = _copy if light and adapter_base(shipped) else _merge
+            run.write(lambda: keep(s, shipped, folder, made, template))
         return LanguageModel.load(folder, loading(s, template="auto"))
     base = base_model(s, template, opening)
     if s.warm_start and not rows:
@@ -95,6 +101,7 @@ def starting_policy(
     recipe = s.model_dump(mode="json", include=_RECIPE) | {
         "format": 1,
         "template": base.codec.tokenizer.chat_template,
+        **({"templated": True} if s.templated else {}),
         "rows": seed_from(rows, read_json(run.folder / "run.json")["used"].get("model")),
         "processes": processes.count(),
     }
@@ -135,5 +142,16 @@ def _merge(
     s: Generating, adapter: Path, folder: Path, recipe: dict[str, Any], template: str = "auto"
 ) -> None:
     with atomic(folder) as draft:
-        LanguageModel.load(adapter, loading(s, quantise="none", template=template)).save(draft)
+        options = loading(s, quantise="none", template=template, merging=True)
+        merged = LanguageModel.load(adapter, options)
+        save_merged(merged.model, merged.codec, draft)
+        write_json(draft / "recipe.json", recipe)
+
+
+def _copy(
+    s: Generating, adapter: Path, folder: Path, recipe: dict[str, Any], template: str
+) -> None:
+    with atomic(folder) as draft:
+        shutil.copytree(adapter, draft)
+        Codec(load_tokenizer(str(adapter), loading(s)), template).tokenizer.save_pretrained(draft)
         write_json(draft / "recipe.json", recipe)

@@ -12,12 +12,13 @@ from torch import Tensor
 from rlhf_nb.maths import sequence_logprobs
 from rlhf_nb.maths.intervals import mean_interval
 from rlhf_nb.models import Guide, LanguageModel, Sample, Samples, Sampling
-from rlhf_nb.recipes.scoring import named_loader
+from rlhf_nb.recipes.scoring import named_loader, tried
 from rlhf_nb.records import Row, write_jsonl
-from rlhf_nb.rewards import Reward
+from rlhf_nb.rewards import Judge, Reward
 from rlhf_nb.runs import processes
 from rlhf_nb.runs.lessons.schema import Generating, Policy, Settings
 from rlhf_nb.runs.run import Run
+from rlhf_nb.runs.training.health import check_cut_off, warn_of_constant
 from rlhf_nb.runs.training.stage import progress_bar, seed_from
 from rlhf_nb.tasks.reverse_prompting import RULES
 from rlhf_nb.tasks.splits import Case, case_of
@@ -43,7 +44,7 @@ def headline(
     name: str, before: Tensor, after: Tensor, groups: Sequence[Hashable]
 ) -> dict[str, Any]:
     """The paired gain, with its interval taken over `groups`: the held-out cases."""
-    before, after = before.double().cpu(), after.double().cpu()
+    before, after = before.cpu().double(), after.cpu().double()
     _, low, high = interval(after - before, groups)
     return {
         "name": name,
@@ -125,7 +126,14 @@ class Examiner:
     def __call__(
         self, policy: LanguageModel, rows: Sequence[Row], guide: Guide | None = None
     ) -> Verdict:
-        return self.score(*self.draw(policy, rows, self.n, guide))
+        """A judge that compares gives each reply's chance against the start's, and that 0.5."""
+        verdict = self.score(*self.draw(policy, rows, self.n, guide))
+        judges = {k: m for k, m in self.measures.items() if isinstance(m, Judge) and m.compares}
+        if judges and (guide or policy is not self.start):
+            ours, theirs = verdict.samples, self.draw(self.start, rows, self.n)[0]
+            for name, judge in judges.items():
+                verdict.scores[name] = judge.prefers(ours.prompts, ours.replies, theirs.replies)
+        return verdict
 
     def draw(
         self,
@@ -157,7 +165,8 @@ class Examiner:
         )
 
     def score(self, samples: Samples, kl: Tensor) -> Verdict:
-        scores = {name: measure.of(samples).cpu() for name, measure in self.measures.items()}
+        even = torch.full((len(samples),), 0.5)
+        scores = {k: even if m.compares else m.of(samples).cpu() for k, m in self.measures.items()}
         copied = torch.tensor([copied_share(s.row["prompt"], s.reply) for s in samples])
         lengths = samples.mask.sum(dim=1).float().cpu()
         cut = (~samples.finished).float().cpu()
@@ -177,6 +186,14 @@ class Examiner:
         ]
         run.write(lambda: write_jsonl(run.folder / "heldout.jsonl", rows))
         name = name or ("gold warmth" if self.main == "warmth" else self.measures[self.main].name)
+        check_cut_off(
+            run.settings, max(v.summary()["cut_off"] for v in (before, after)), "held-out"
+        )
+        both = torch.cat([before.scores["reward"], after.scores["reward"]])
+        if both.min() == both.max() and not self.measures["reward"].compares:
+            warn_of_constant("on the held-out prompts")
+        if self.main in self.measures and self.measures[self.main].compares:
+            name += ": win rate against the start"
         if self.main == "reward":
             name += " (the training reward, so not independent)"
         result = headline(name, before.scores[self.main], after.scores[self.main], before.cases)
@@ -194,7 +211,7 @@ def examiner_for(
     s, measures = run.settings, {"reward": reward} | task.judges
     main = next(iter(task.judges), "reward") if task.story else "reward"
     if s.judge:
-        measures["judge"], main = named_loader(run, s.judge)(), "judge"
+        measures["judge"], main = tried(named_loader(run, s.judge)(), task.splits.train), "judge"
     samples = s.eval_samples if isinstance(s, Policy) else 1
     return Examiner(start, sampling, measures, main=main, samples=samples, seed=s.seed)
 

@@ -1,23 +1,23 @@
 """Opening finished runs, and models named by the user, for the widgets. Nothing is trained."""
 
-import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
-
-from transformers import AutoTokenizer
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.models import ActorCritic, Classifier, Guide, LanguageModel, Loading, ValueModel
-from rlhf_nb.recipes.building import loading, sampling_for, trainable
-from rlhf_nb.recipes.scoring import evaluator_loading
+from rlhf_nb.files import short_name
+from rlhf_nb.models import Classifier, LanguageModel, Loading
+from rlhf_nb.recipes.building import sampling_for
+from rlhf_nb.recipes.finished_runs import FinishedRun, once
+from rlhf_nb.recipes.scoring import evaluator_loading, is_function, is_judge, one_by_one
 from rlhf_nb.recipes.value_models import value_labels
 from rlhf_nb.records import Row, read_jsonl, read_rows
+from rlhf_nb.records.labels import Labels, pair_key
 from rlhf_nb.rewards import (
     Embedder,
+    Judge,
     Reward,
     Rubric,
     RubricReward,
@@ -30,24 +30,14 @@ from rlhf_nb.runs.course import data_file
 from rlhf_nb.runs.lessons import LESSONS
 from rlhf_nb.runs.lessons.schema import OAIF, PPO, Generating, Policy, Workbench
 from rlhf_nb.runs.settings import resolve
-from rlhf_nb.runs.storage.checkpoints import checkpoints, load_weights
-from rlhf_nb.runs.storage.folder import fingerprint, finished, stale_inputs
+from rlhf_nb.runs.storage.folder import finished, stale_inputs
+from rlhf_nb.runs.storage.history import earlier
 from rlhf_nb.tasks import task_for
 from rlhf_nb.tasks.cases import desk_pairs, note_of
 
 _OFFERED = {name: lesson for name, lesson in LESSONS.items() if lesson.offers}
-
-# Whatever a widget still holds is found here, so running a cell again loads no second copy.
-_loaded: "WeakValueDictionary[Hashable, Any]" = WeakValueDictionary()
-
-
-def _once(load: Callable[..., Any], source: str | Path, *options: Hashable) -> Any:
-    """`load(source, *options)`, unless it is in memory. Folders are known by their content."""
-    key = load, fingerprint(Path(source)) if Path(source).is_dir() else source, options
-    found = _loaded.get(key)
-    if found is None:
-        found = _loaded[key] = load(source, *options)
-    return found
+_YOURS = "your reward model"  # trained on the labels, with `<output_dir>/mine` as its output_dir
+_RESCORED = 300  # unlabelled pairs that it scores when the workbench opens
 
 
 class _OnDemand(Mapping[str, Reward]):
@@ -66,6 +56,13 @@ class _OnDemand(Mapping[str, Reward]):
         return len(self._makers)
 
 
+def _named(name: str, make: Callable[[], Reward]) -> Reward:
+    """So that every widget calls it what the inspector's list does."""
+    reward = make()
+    reward.name = name
+    return reward
+
+
 class Bench:
     """What the workbench's settings can open: the runs in `output_dir`, and what they name."""
 
@@ -74,14 +71,9 @@ class Bench:
         self.runs = {name: found for name in _OFFERED if (found := finished(self.folder / name))}
         self._plain: PPO = resolve("ppo", {"profile": settings.profile})
         self._held: list[Any] = []
-        relabelled = self.folder / "relabel" / "relabelled.jsonl"
-        stored = (self.runs.get(name) for name in (*self._trained(Policy), "relabel"))
-        desk = next((run["settings"].get("desk", "messages") for run in stored if run), "cases")
-        own = relabelled if "relabel" in self.runs else desk_pairs(desk)
-        self.pairs: Path | str | list[Row] = settings.data or own
-        self.example: Row = (
-            self.pairs[0] if isinstance(self.pairs, list) else next(read_rows(self.pairs, "pairs"))
-        )
+        self._yours = self.folder / "mine" / "relabel"
+        self._source = settings.data or self._usual_pairs()
+        self.example: Row = next(self._rows())
         self.rewards: Mapping[str, Reward] = _OnDemand(self._reward_makers())
         # A prompt without a note is judged as the desk's messages are.
         desk = "cases" if note_of(self.example["prompt"]) else "messages"
@@ -123,7 +115,7 @@ class Bench:
             raise InputError("There is no language model to open. Set model, or run lesson 03.")
         start, row = next(iter(starts.values())), self._question(lessons[0] if lessons else None)
         s = self._settings(lessons[0]) if lessons else self._plain
-        guessing = isinstance(s, OAIF) and not s.data
+        guessing = isinstance(s, OAIF) and not (s.data or s.reward_model)
         return {
             "start": start,
             "sampling": sampling_for(s, start),
@@ -133,7 +125,7 @@ class Bench:
             "prompt": row["prompt"],
             "row": row,
             "policies": policies,
-            "guide": self._guide() if "vas" in lessons else None,
+            "guide": self._run("vas").guide() if "vas" in lessons else None,
             "starts": starts,
         }
 
@@ -143,7 +135,7 @@ class Bench:
 
     def steering(self) -> dict[str, Any]:
         """The arguments of `vas_microscope`."""
-        base, guide = self._start("vas"), self._guide()
+        base, guide = self._start("vas"), self._run("vas").guide()
         return {
             "base": base,
             "guide": guide,
@@ -152,48 +144,90 @@ class Bench:
             "prompt": self._question("vas")["prompt"],
         }
 
+    @cached_property
+    def pairs(self) -> Path | str | list[Row]:
+        """Once a reward model has learnt from the labels, its scores say what to label next."""
+        if not finished(self._yours):
+            return (
+                list(self._rows()) if self.settings.split or self.settings.columns else self._source
+            )
+        unscored = {"score_chosen": None, "score_rejected": None, "flipped": False, "scored_by": ""}
+        rows = [row | unscored for row in self._rows()]
+        labelled = Labels(self.folder / "labels.jsonl").read()
+        left = [
+            r for r in rows if pair_key(r["prompt"], r["chosen"], r["rejected"]) not in labelled
+        ]
+        some, reward = left[:: len(left) // _RESCORED + 1], self.rewards[_YOURS]
+        prompts = [row["prompt"] for row in some for _ in range(2)]
+        scores = reward(prompts, [row[side] for row in some for side in ("chosen", "rejected")])
+        for row, (chosen, rejected) in zip(some, scores.view(-1, 2).tolist(), strict=True):
+            row.update(score_chosen=chosen, score_rejected=rejected)
+            row["scored_by"] = f"{_YOURS} ({short_name(reward.models[0])})"
+        return rows
+
+    def _usual_pairs(self) -> Path | list[Row]:
+        """Lesson 02's, from its latest run on anything but the labels; or else the desk's."""
+        for folder in (self.folder / "relabel", *earlier(self.folder / "relabel")):
+            used = finished(folder).get("settings")
+            if used is not None and Path(used.get("data") or "").name != "labels.jsonl":
+                if (folder / "relabelled.jsonl").is_file():
+                    return folder / "relabelled.jsonl"
+        stored = (self.runs.get(name) for name in (*self._trained(Policy), "relabel"))
+        return desk_pairs(
+            next((r["settings"].get("desk", "messages") for r in stored if r), "cases")
+        )
+
+    def _rows(self) -> Iterator[Row]:
+        if isinstance(self._source, list):
+            return iter(self._source)
+        s = self.settings
+        return read_rows(self._source, "pairs", split=s.split, columns=s.columns)
+
     def _trained(self, kind: type[Generating]) -> list[str]:
         """The finished lessons whose settings are of this kind."""
         return [name for name in self.runs if issubclass(LESSONS[name].settings, kind)]
 
     def _open(self, load: Callable[..., Any], source: str | Path, *options: Hashable) -> Any:
-        self._held.append(_once(load, source, *options))
+        self._held.append(once(load, source, *options))
         return self._held[-1]
 
+    def _run(self, lesson: str) -> FinishedRun:
+        return FinishedRun(self.folder / lesson, self.settings.precision)
+
     def _settings(self, lesson: str) -> Any:
-        """A run's settings, unchecked: the files that they name may be gone by now."""
-        if lesson not in self.runs:
-            raise InputError(f"There is no finished run of {lesson} in {self.folder}.")
-        saved = self.runs[lesson]["settings"] | {"precision": self.settings.precision}
-        return LESSONS[lesson].settings.model_construct(**saved)
+        return self._run(lesson).settings
 
     def _reward_makers(self) -> dict[str, Callable[[], Reward]]:
         """The user's own first. A function that only a run's settings name is never executed."""
         s, makers = self.settings, dict[str, Callable[[], Reward]]()
-        if s.reward and re.search(r"\.py:\w+$", s.reward):
+        if s.reward and is_function(s.reward):
             makers[Path(s.reward).name] = partial(load_function, s.reward)
+        elif s.reward and is_judge(s.reward):
+            makers[Path(s.reward).name] = lambda: one_by_one(Judge.read(str(s.reward)))
         elif s.reward and "evaluator" not in self.runs:
             raise InputError("A rubric needs lesson 01's evaluator: `rlhf-nb run evaluator`.")
         elif s.reward:
             makers[Path(s.reward).name] = partial(self._rubric, Rubric.read(s.reward))
         if s.reward_model:
-            makers[Path(s.reward_model).name] = partial(self._classifier, s.reward_model)
+            makers[Path(s.reward_model).name] = partial(self._classifier, s.reward_model, dict(s))
+        if finished(self._yours):
+            makers[_YOURS] = partial(self._classifier, self._yours / "reward_model", {})
         for lesson, run in self.runs.items():
             own, given = self.folder / lesson / "reward_model", run["settings"].get("reward_model")
             if source := own if own.is_dir() else given:
                 name = "reward model" if lesson == "relabel" else f"{lesson}'s reward model"
-                template = run["settings"].get("reward_template")
-                makers.setdefault(name, partial(self._classifier, source, template))
+                makers.setdefault(name, partial(self._classifier, source, run["settings"]))
         if "evaluator" in self.runs:
             rubric = Rubric.read(data_file("support_desk.rubric"))
             makers.setdefault("rubric", partial(self._rubric, rubric))
         embedder = self._plain.embedder
         makers.setdefault("similarity", lambda: relevance(self._open(Embedder, embedder)))
-        return makers
+        return {name: partial(_named, name, maker) for name, maker in makers.items()}
 
-    def _classifier(self, source: str | Path, template: str | None = None) -> Reward:
+    def _classifier(self, source: str | Path, settings: Mapping[str, Any]) -> Reward:
+        feeding = settings.get("reward_template"), settings.get("reward_label")
         options = Loading(self.settings.precision)
-        return classifier_reward(self._open(Classifier.load, source, options, template))
+        return classifier_reward(self._open(Classifier.load, source, options, *feeding))
 
     def _rubric(self, rubric: Rubric) -> Reward:
         s = self._settings("evaluator")
@@ -201,35 +235,14 @@ class Bench:
         adapter = self.folder / "evaluator" / "adapter"
         return RubricReward(self._open(LanguageModel.load, adapter, options), rubric)
 
-    def _loading(self, lesson: str) -> Loading:
-        return loading(self._settings(lesson), template="auto", activation_checkpointing=False)
-
     def _start(self, lesson: str) -> LanguageModel:
-        s, folder, options = self._settings(lesson), self.folder / lesson, self._loading(lesson)
-        if (folder / "warm_start").is_dir():
-            return self._open(LanguageModel.load, folder / "warm_start", options)
-        template = AutoTokenizer.from_pretrained(folder / str(LESSONS[lesson].result)).chat_template
-        return self._open(LanguageModel.load, s.model, replace(options, template=template))
+        self._held.append(start := self._run(lesson).start())
+        return start
 
     def _policies(self, lesson: str) -> dict[str, LanguageModel]:
-        """From their last checkpoints if there are any, so that they share the start's trunk."""
-        s = self._settings(lesson)
-        start, folder, found = self._start(lesson), self.folder / lesson, {}
-        for stage, label in LESSONS[lesson].policies.items():
-            if saved := checkpoints(folder / "checkpoints" / stage):
-                found[label] = policy = trainable(start, s)
-                trained = ActorCritic(policy, start) if isinstance(s, PPO) else policy
-                load_weights(trained, saved[max(saved)])
-            elif stage == LESSONS[lesson].stage:
-                result = folder / str(LESSONS[lesson].result)
-                found[label] = self._open(LanguageModel.load, result, self._loading(lesson))
-        return found
-
-    def _guide(self) -> Guide:
-        strengths, options = self.runs["vas"]["strengths"], self._loading("vas")
-        names = ["value_model", "relevance_model"][: len(strengths)]
-        models = [self._open(ValueModel.load, self.folder / "vas" / n, options) for n in names]
-        return Guide(models, strengths, self._settings("vas").candidates)
+        run = self._run(lesson)
+        found = {label: run.policy(stage) for stage, label in run.lesson.policies.items()}
+        return {label: policy for label, policy in found.items() if policy}
 
     def _question(self, lesson: str | None) -> Row:
         """A row that the lesson did not train on."""

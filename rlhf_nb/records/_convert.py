@@ -1,14 +1,13 @@
 """How one raw row of a known shape becomes a canonical one."""
 
-import json
 import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
+from rlhf_nb.records._cells import as_messages, parsed
 from rlhf_nb.records._dialogue import OPEN_TURN, spoken, transcript, turns
-from rlhf_nb.records._shapes import NEEDS, Shape
+from rlhf_nb.records._shapes import AS_MESSAGES, NEEDS, Shape, thumb
 from rlhf_nb.records._splits import Row
 from rlhf_nb.records._text import fold
 
@@ -28,20 +27,34 @@ class LeftOut(Exception):
     """The row is well formed but of no use. The argument is the reason it is counted under."""
 
 
-def convert(raw: Row, shape: Shape) -> Row:
-    """The canonical fields, then the columns that were not used up in making them."""
+def convert(raw: Row, shape: Shape, for_rewards: bool = False) -> Row:
+    """The canonical fields, then the columns that were not used up in making them.
+
+    A reward function knows the data by its own names, so `for_rewards` keeps those too.
+    """
     fields = _Fields(raw, shape.columns)
+    # An answer key may be a number or a list. It is then a column, and no reply to imitate.
+    key = fold(shape.columns.get("reply", "")) in ("answer", "solution", "target", "targets")
+    key = key and for_rewards and not isinstance(fields.get("reply"), str)
     label = fields.get("label") or fields.folded.get("label")
-    if re.fullmatch(r"tie( \(.*\))?", str(label).strip().lower()):
+    if re.fullmatch(r"tie( \(.*\))?|both_?bad", str(label).strip().lower()):
         raise LeftOut("tie")
-    row = fields.canonical(shape.name)
+    if fields.get("thumbs") not in (None, "") and not (up := thumb(fields.get("thumbs"))):
+        if up is None:
+            raise fields.bad("thumbs", "a verdict such as true or false (or have another name)")
+        raise LeftOut("completion labelled undesirable")
+    row = fields.canonical("prompts" if key else shape.name)
     if not row["prompt"].strip():
         raise LeftOut("empty prompt")
-    kept = ("label", "choices", "gold")
+    kept = ("label", "thumbs", "choices", "gold")
     used = {fold(name) for role, name in shape.columns.items() if role not in kept}
     for name, value in raw.items():
         if fold(name) not in used:
             put_aside(row, name, value)
+        elif for_rewards:
+            row.setdefault(name, value)
+    if for_rewards and ("messages" in shape.columns or isinstance(fields.get("prompt"), list)):
+        row[AS_MESSAGES] = True
     return row
 
 
@@ -62,7 +75,8 @@ class _Fields:
     def get(self, role: str) -> Any:
         if role not in self.columns:
             return None
-        return self.raw.get(self.columns[role], self.folded.get(fold(self.columns[role])))
+        name = self.columns[role]
+        return as_messages(self.raw.get(name, self.folded.get(fold(name))))
 
     def bad(self, role: str, expected: str) -> BadRow:
         value = self.get(role)
@@ -83,9 +97,7 @@ class _Fields:
 
     def listed(self, role: str) -> list[Any]:
         value = self.get(role)
-        if isinstance(value, str):  # a table's cell can hold a list only as JSON
-            with suppress(ValueError, RecursionError):
-                value = json.loads(value)
+        value = parsed(value) if isinstance(value, str) else value  # a table's cell is text
         if not isinstance(value, list):
             raise self.bad(role, "a list")
         return value
@@ -162,8 +174,6 @@ class _Fields:
             made["reply"] = "positive" if label == "1" else "negative"
         elif shape == "prompts and replies":
             made["reply"] = self.answer("reply", self.messages("reply"))
-            if fold(self.columns["reply"]) == "completion" and self.get("label") is False:
-                raise LeftOut("completion labelled undesirable")
         return made
 
     def verdict(self) -> int:
@@ -190,12 +200,22 @@ class _Fields:
             raise self.bad(role, "text or an assistant's message")
         return messages[0]["content"] + spoken(messages[1:])
 
+    def repeats_prompt(self, dialogue: str) -> bool:
+        """Whether the dialogue holds the row's prompt, or the prompt its question."""
+        prompt = self.prompt()
+        asked = [m["content"] for m in turns(dialogue + OPEN_TURN) if m["role"] == "user"]
+        ours, theirs = ("".join(text.split()) for text in (prompt, dialogue))
+        return ours in theirs or any(
+            text.strip() and text.strip() in prompt and len(text) > 20 for text in asked
+        )
+
     def pair(self, better: str, worse: str) -> Row:
         explicit = "prompt" in self.columns or "messages" in self.columns
         a, b = self.messages(better), self.messages(worse)
         if isinstance(self.get(better), str) and isinstance(self.get(worse), str):
             texts = self.text(better), self.text(worse)
-            if not explicit or all(text.startswith("\n\nHuman:") for text in texts):
+            whole = all(text.startswith("\n\nHuman:") for text in texts)
+            if not explicit or (whole and self.repeats_prompt(os.path.commonprefix(texts))):
                 prompt, chosen, rejected = _part_texts(*texts)
                 if self.text("system", optional=True):
                     prompt = transcript(self.with_system(turns(prompt)))
@@ -206,6 +226,11 @@ class _Fields:
             opening = self.messages("prompt") if isinstance(self.get("prompt"), list) else []
             if not all(message in a for message in opening):
                 a, b = opening + a, opening + b
+            elif explicit and not opening and not self.repeats_prompt(spoken(a)):
+                raise BadRow(
+                    f"{self.columns[better]!r} is a whole dialogue, which does not hold the row's "
+                    "prompt. Put the prompt into both dialogues, or remove its column."
+                )
             starts = [
                 n
                 for n in range(1, min(len(a), len(b)))

@@ -1,5 +1,7 @@
 """The one reader: a source's raw rows, recognised, checked and counted."""
 
+import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import chain, islice
@@ -8,13 +10,19 @@ from typing import Literal
 
 from rlhf_nb.errors import InputError, nearest
 from rlhf_nb.records import _text
+from rlhf_nb.records._cells import as_messages
 from rlhf_nb.records._convert import BadRow, LeftOut, convert, put_aside
 from rlhf_nb.records._shapes import ALIASES, NEEDS, Shape, find_roles, recognise
 from rlhf_nb.records._sources import Source, open_source
 from rlhf_nb.records._splits import Row, Split
 
 _SAMPLE = 20  # rows that decide the shape
-_LESSONS = {"replies": "evaluator", "pairs": "relabel", "prompts": "ppo, vas", "rewrites": "oaif"}
+_LESSONS = {
+    "replies": "evaluator",
+    "pairs": "relabel",
+    "prompts": "ppo, vas, oaif",
+    "rewrites": "oaif",
+}
 
 
 def read_rows(
@@ -24,6 +32,7 @@ def read_rows(
     split: str | None = None,
     columns: Mapping[str, str] | None = None,
     counts: Counter[str] | None = None,
+    for_rewards: bool = False,
 ) -> Iterator[Row]:
     """Stream the rows of a file, a saved dataset or a Hub dataset in canonical form.
 
@@ -38,7 +47,8 @@ def read_rows(
     `split` is a name, a slice of the source's rows, or both. `columns` maps our names to the
     data's. `counts` gains "read" for each source row and a reason for each one left out, so
     rows yielded = read - all other counts. A missing source or the wrong shape is refused by
-    this call; a bad row is refused when it is reached.
+    this call; a bad row is refused when it is reached. With `for_rewards`, a column that became
+    one of ours is also kept under its own name.
     """
     if need is not None and need not in NEEDS:
         raise InputError(f"need must be one of {', '.join(NEEDS)}, not {need!r}.")
@@ -56,7 +66,8 @@ def read_rows(
             f"{where}: cannot read {need} from the columns {list(first)}: {fault}. "
             "`rlhf-nb inspect FILE` shows how data is read."
         )
-    return _canonical(opened.name, rows, shape, need, Counter() if counts is None else counts)
+    counts = Counter() if counts is None else counts
+    return _canonical(opened.name, rows, shape, need, counts, for_rewards)
 
 
 def read_jsonl(path: str | Path) -> Iterator[Row]:
@@ -131,7 +142,27 @@ def _start(
             hint = f" Did you mean {nearest(name, names)!r}?" if names else ""
             raise InputError(f"{opened.name} has no column {name!r} to use as {role!r}.{hint}")
     shape = recognise([row for _, row in sample], columns)
+    if shape and not shape.columns.keys() & {"prompt", "messages"} and "pairs" in shape.serves:
+        _refuse_unused_prompt(opened.name, [row for _, row in sample], shape)
     return opened, shape, sample[0], chain(sample, rows)
+
+
+def _refuse_unused_prompt(name: str, sample: list[Row], shape: Shape) -> None:
+    """Two replies may start alike by chance. If a column of prose is left over, that is why."""
+    sides = [shape.columns.get(role) for role in ("chosen", "rejected", "response_1", "response_2")]
+    for row in sample:
+        texts = [as_messages(row.get(side)) for side in sides if side]
+        if not all(isinstance(t, str) and not re.match(r"\s*(Human|System):", t) for t in texts):
+            continue
+        shared = os.path.commonprefix(texts)
+        for column, value in row.items():
+            prose = isinstance(value, str) and re.search(r"[^\W\d]{2} \w|[?？。]", value)
+            if prose and column not in shape.columns.values() and len(shared) < 80:
+                raise InputError(
+                    f"{name} has no prompt column that we know, and {column!r} would go unused. If "
+                    f"that is the prompt, map it: columns={{'prompt': {column!r}}}. If both sides "
+                    "start with the prompt, remove that column."
+                )
 
 
 def _canonical(
@@ -140,12 +171,15 @@ def _canonical(
     shape: Shape | None,
     need: str | None,
     counts: Counter[str],
+    for_rewards: bool = False,
 ) -> Iterator[Row]:
     kept, reasons = False, set()
     for where, raw in rows:
         counts["read"] += 1
         try:
-            row = raw if shape is None else convert(raw, shape)
+            row = raw if shape is None else convert(raw, shape, for_rewards)
+            if shape and shape.name == "labelled sentences" and need == "prompts":
+                del row["reply"]  # "positive" is what the sentence is, and no way to answer it
             if shape and "pairs" in shape.serves and need in ("prompts", "replies"):
                 if "reply" in row:
                     put_aside(row, "reply", row["reply"])

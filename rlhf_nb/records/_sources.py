@@ -12,7 +12,9 @@ from typing import Any
 
 from rlhf_nb.encoding import find_encoding
 from rlhf_nb.errors import InputError, explained, nearest
-from rlhf_nb.records import _text
+from rlhf_nb.records import _text, _workbook
+from rlhf_nb.records._cells import from_arena, rows_of_columns
+from rlhf_nb.records._shapes import OPTIONAL
 from rlhf_nb.records._splits import Row, Split
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
@@ -39,7 +41,7 @@ class Source:
                 for name, value in row.items():
                     if fault := _fault(name) or _fault(value):
                         raise InputError(f"{where}, field {name!r}: {fault}.")
-                yield where, row
+                yield where, from_arena(row)
 
 
 def _fault(value: object, depth: int = 1) -> str | None:
@@ -69,8 +71,7 @@ def open_source(source: str | Path, split: Split, known: Collection[str]) -> Sou
         if source != "" and path.is_dir():
             return _folder(path, split)
         if path.is_file():
-            _only_split(path, split)
-            return _file(path, known)
+            return _file(path, split, known)
         if source != "" and path.exists():
             raise InputError(f"{source} is a pipe or a device. Save the data to a file first.")
         hub = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
@@ -95,14 +96,21 @@ def _only_split(path: Path, split: Split) -> None:
         )
 
 
-def _file(path: Path, known: Collection[str]) -> Source:
+def _file(path: Path, split: Split, known: Collection[str]) -> Source:
     name, suffix = str(path), Path(path.name.lower().removesuffix(".gz")).suffix
     with _text.open_bytes(path) as file:
         magic = file.read(4)
+    if magic == b"PK\x03\x04":
+        sheet, first = _workbook.find_sheet(path, split.name, known)
+        if _text.fold(sheet) != _text.fold(split.name or ""):
+            _only_split(path, split)
+        facts = {"format": f"workbook, header in row {first}", "sheet": sheet}
+        return Source(name, facts, lambda: _workbook.sheet_rows(path, sheet, first))
+    _only_split(path, split)
     if magic == b"PAR1":
         return Source(name, {"format": "Parquet"}, lambda: _numbered(_parquet(path)))
-    if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-        raise InputError(f"{path} is a workbook or a zip archive. Save it as CSV, or unpack it.")
+    if magic == b"\xd0\xcf\x11\xe0":
+        raise InputError(f"{path} is an old or locked workbook. Save it as .xlsx or CSV.")
     if suffix in (".parquet", ".arrow"):
         raise InputError(f"{path} is not a Parquet file. For a saved dataset, name its folder.")
     with _text.open_bytes(path) as file:
@@ -120,15 +128,18 @@ def _file(path: Path, known: Collection[str]) -> Source:
         return Source(name, facts, lambda: _text.plain_rows(path, encoding))
     facts = {"format": f"table, header on line {header.line}"} | facts
     facts["separator"] = repr(header.separator)
-    return Source(name, facts, lambda: _text.table_rows(path, encoding, header))
+    needed = {*known} - OPTIONAL
+    return Source(name, facts, lambda: _text.table_rows(path, encoding, header, needed))
 
 
 def _unwrapped(values: _text.Located, known: Collection[str]) -> _text.Located:
-    """Rows that an export tool wrapped as {"data": [...]} come out of their wrapper."""
+    """Rows that an export tool wrapped as {"data": [...]}, or wrote by column, come out."""
     for place, value in values:
         keys = [k for k in _WRAPPERS if isinstance(value, dict) and isinstance(value.get(k), list)]
         if len(keys) == 1 and not any(_text.fold(name) in known for name in value):
             yield from _numbered(value[keys[0]])
+        elif rows := rows_of_columns(value, known):
+            yield from _numbered(rows)
         else:
             yield place, value
 

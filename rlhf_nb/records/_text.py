@@ -154,8 +154,8 @@ def find_header(path: Path, encoding: str, known: Collection[str], usual: str) -
     return header
 
 
-def table_rows(path: Path, encoding: str, layout: Header) -> Located:
-    """The rows under a header. Every cell is text."""
+def table_rows(path: Path, encoding: str, layout: Header, needed: Collection[str]) -> Located:
+    """The rows under a header. Every cell is text. No row may end before a `needed` column."""
     separator = layout.separator
     quoted = separator != "\t" or _tabs_are_quoted(path, encoding, layout.line)
     header: list[str] = []
@@ -172,6 +172,11 @@ def table_rows(path: Path, encoding: str, layout: Header) -> Located:
             raise InputError(
                 f"{path}, line {line}: {len(cells)} cells under {len(header)} column names. "
                 f"Put text that holds {separator!r} in double quotes."
+            )
+        if lacking := [name for name in header[len(cells) :] if fold(name) in needed]:
+            raise InputError(
+                f"{path}, line {line}: the row is short, with {len(cells)} cell(s) under "
+                f"{len(header)} column names. The field {lacking[0]!r} is missing."
             )
         pairs = enumerate(zip(header, cells, strict=False), 1)
         row = {name or f"column_{n}": cell for n, (name, cell) in pairs if name or cell}

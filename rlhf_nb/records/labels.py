@@ -6,7 +6,7 @@ So `read_rows(path, "pairs")` reads it, and counts the ties that it leaves out.
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -61,15 +61,16 @@ class Labels:
         self._changes.append((key, before))
         return labels
 
-    def undo(self) -> tuple[str, dict[str, Row]]:
-        """Take back the last change or, after a restart, the file's last label.
+    def undo(self, ours: Callable[[str], object] = bool) -> tuple[str, dict[str, Row]]:
+        """Take back the last change or, after a restart, the last label whose key is `ours`.
 
         Returns that pair's key, and all the labels.
         """
         with self._editing() as labels:
-            if not (self._changes or labels):
-                raise InputError("There is no label to undo.")
-            key, before = self._changes[-1] if self._changes else (list(labels)[-1], None)
+            last = next((key for key in reversed(labels) if ours(key)), "")
+            if not (self._changes or last):
+                raise InputError("There is no label to undo among these pairs.")
+            key, before = self._changes[-1] if self._changes else (last, None)
             labels.pop(key, None)
             if before:
                 labels[key] = before

@@ -1,7 +1,7 @@
 """The one reward interface, and the ways to build on it."""
 
-import inspect
 import runpy
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,25 +10,29 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from rlhf_nb import notices
 from rlhf_nb.errors import InputError, nearest
 from rlhf_nb.models import Samples
 from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.records import Row
+from rlhf_nb.rewards.calling import IDS, Caller
 
 
 class Reward:
-    """Wraps `function(prompts, replies)`, which returns a score for each reply.
+    """Wraps `function(prompts, replies)`, or one written for TRL, which scores each reply.
 
     A further argument of the function receives the rows' column of that name, as a list;
-    `**columns` receives them all. Rewards can be added, and multiplied by a number.
+    `**columns` receives them all. A score of None counts as 0. `models` names those that score.
+    Rewards can be added, and multiplied by a number.
     """
 
-    def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
-        self.function = function
+    compares = False  # True if it only ranks the replies to one prompt against each other
+
+    def __init__(
+        self, function: Callable[..., Any], name: str | None = None, models: Sequence[str] = ()
+    ) -> None:
+        self.function, self.models, self._call = function, list(models), Caller(function)
         self.name: str = name or str(getattr(function, "__name__", "reward"))
-        arguments = list(inspect.signature(function).parameters.values())
-        self._taken = {p.name for p in arguments[:2] if p.kind is p.POSITIONAL_OR_KEYWORD}
-        self._extra = [p for p in arguments if p.name not in self._taken]
 
     def __repr__(self) -> str:
         return f"<reward: {self.name}>"
@@ -40,8 +44,8 @@ class Reward:
         if not replies:
             return torch.zeros(0)
         try:
-            result = self.function(list(prompts), list(replies), **self._columns(rows))
-            scores = torch.as_tensor(result if hasattr(result, "shape") else list(result))
+            result = self._call(list(prompts), list(replies), rows)
+            scores = torch.as_tensor(result if torch.is_tensor(result) else self._filled([*result]))
             scores = scores.float().cpu()
         except InputError:
             raise
@@ -61,22 +65,24 @@ class Reward:
             )
         return scores
 
-    def _columns(self, rows: Sequence[Row]) -> dict[str, list[Any]]:
-        names = {name for row in rows for name in row} - self._taken
-        if not any(p.kind is p.VAR_KEYWORD for p in self._extra):
-            names &= {p.name for p in self._extra if p.kind is not p.POSITIONAL_ONLY}
-        return {name: [row.get(name) for row in rows] for name in names}
+    def _filled(self, scores: list[Any]) -> list[Any]:
+        if abstained := sum(score is None for score in scores):
+            counts = notices.rewards.setdefault(self.name, {})
+            counts["abstained"] = counts.get("abstained", 0) + abstained
+        return [0.0 if s is None else s.tolist() if hasattr(s, "tolist") else s for s in scores]
 
     def of(self, samples: Samples) -> Float[Tensor, " batch"]:
         """The scores of samples. A reward reads text, so it may use any tokenizer of its own."""
-        return self(samples.prompts, samples.replies, samples.rows).to(samples.device)
+        rows = [sample.row | {IDS: sample.reply_ids} for sample in samples]
+        return self(samples.prompts, samples.replies, rows).to(samples.device)
 
     def then(self, change: Callable[[Tensor], Tensor], name: str | None = None) -> "Reward":
         """This reward, with its scores passed through a function."""
-        return over_rows(lambda *batch: change(self(*batch)), name or self.name)
+        return over_rows(lambda *batch: change(self(*batch)), name or self.name, self.models)
 
     def __add__(self, other: "Reward") -> "Reward":
-        return over_rows(lambda *batch: self(*batch) + other(*batch), f"{self.name} + {other.name}")
+        name, models = f"{self.name} + {other.name}", self.models + other.models
+        return over_rows(lambda *batch: self(*batch) + other(*batch), name, models)
 
     def __rmul__(self, weight: float) -> "Reward":
         return self.then(lambda scores: weight * scores, f"{weight:g} × {self.name}")
@@ -89,20 +95,25 @@ class Reward:
         def score(prompts: list[str], replies: list[str], rows: list[Row]) -> Tensor:
             if any(row.get("reply") is None for row in rows):
                 raise InputError("A delta reward needs a written reply in each row of the data.")
-            both = self(prompts * 2, replies + [row["reply"] for row in rows], rows * 2)
+            written = [row | {IDS: None} for row in rows]
+            both = self(prompts * 2, replies + [row["reply"] for row in rows], rows + written)
             return both[: len(replies)] - both[len(replies) :]
 
-        return over_rows(score, f"({self.name}) - the written reply's")
+        return over_rows(score, f"({self.name}) - the written reply's", self.models)
 
 
-def over_rows(score: Callable[[list[str], list[str], list[Row]], Tensor], name: str) -> Reward:
+def over_rows(
+    score: Callable[[list[str], list[str], list[Row]], Tensor],
+    name: str,
+    models: Sequence[str] = (),
+) -> Reward:
     """A reward from `score(prompts, replies, rows)`, which can hand whole rows on to others."""
 
     def function(prompts: list[str], replies: list[str], /, **columns: list[Any]) -> Tensor:
         rows = [{key: values[i] for key, values in columns.items()} for i in range(len(replies))]
         return score(prompts, replies, rows)
 
-    return Reward(function, name)
+    return Reward(function, name, models)
 
 
 def classifier_reward(model: Classifier, name: str = "reward model") -> Reward:
@@ -112,17 +123,38 @@ def classifier_reward(model: Classifier, name: str = "reward model") -> Reward:
         texts = zip(prompts, replies, strict=True)
         return model.score_ids([model.encode(prompt, [reply])[0][0] for prompt, reply in texts])
 
-    return Reward(score, name)
+    return Reward(score, name, [model.source])
 
 
-def load_function(spec: str) -> Reward:
-    """The reward named by `file.py:function`. Loading it runs the file."""
+def load_function(spec: str, tokenise: Callable[[str], list[int]] | None = None) -> Reward:
+    """The reward named by `file.py:name`: a function, or a list of them to add. It runs the file.
+
+    `tokenise` gives `completion_ids` for replies that no policy drew.
+    """
     path, _, name = spec.rpartition(":")
     try:
-        found = {k: v for k, v in runpy.run_path(path).items() if callable(v)}
+        found = _run_in_project(Path(path).resolve())
     except Exception as error:
         raise InputError(f"{path} failed to load: {type(error).__name__}: {error}") from error
-    if name not in found:
-        hint = f" Did you mean {nearest(name, found)!r}?" if found else ""
+    several = isinstance(found.get(name), list | tuple)
+    functions = found[name] if several else [found.get(name)]
+    if not functions or not all(map(callable, functions)):
+        others = [key for key, value in found.items() if callable(value)]
+        hint = f" Did you mean {nearest(name, others)!r}?" if others else ""
         raise InputError(f"{path} has no function {name!r}.{hint}")
-    return Reward(found[name], f"{Path(path).name}:{name}")
+    rewards = [Reward(f, None if several else f"{Path(path).name}:{name}") for f in functions]
+    for reward in rewards:
+        reward._call.tokenise = tokenise
+    return sum(rewards[1:], rewards[0])
+
+
+def _run_in_project(file: Path) -> dict[str, Any]:
+    """Run a file as a module, which can import its neighbours, its package and its project."""
+    root = file.parent
+    while (root / "__init__.py").is_file():
+        root = root.parent
+    for folder in map(str, (root, file.parent, Path.cwd())):
+        if folder not in sys.path:
+            sys.path.append(folder)
+    package = ".".join(file.parent.relative_to(root).parts)
+    return runpy.run_path(str(file), run_name=f"{package}.{file.stem}" if package else None)

@@ -92,6 +92,9 @@ def yes_no_probabilities(
     evaluator: LanguageModel, questions: Sequence[str]
 ) -> tuple[Float[Tensor, " batch"], Float[Tensor, " batch"]]:
     """The probability that the answer starts with yes, and with no, in any of three spellings."""
+    if evaluator.rounds_by_batch and len(questions) > 1:
+        alone = zip(*(yes_no_probabilities(evaluator, [q]) for q in questions), strict=True)
+        return torch.cat(next(alone)), torch.cat(next(alone))
     codec = evaluator.codec
     yes, no = (
         {codec.encode_reply("?", spelling)[0] for spelling in (word, word.title(), word.upper())}
@@ -121,7 +124,9 @@ class RubricReward(Reward):
         self.evaluator, self.rubric, self._score, self._combine = evaluator, rubric, score, combine
         weights = torch.tensor([principle.weight for principle in rubric.principles])
         super().__init__(
-            lambda prompts, replies: combine(self.by_principle(prompts, replies), weights), "rubric"
+            lambda prompts, replies: combine(self.by_principle(prompts, replies), weights),
+            "rubric",
+            [evaluator.source],
         )
 
     def by_principle(

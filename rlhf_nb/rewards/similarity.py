@@ -57,7 +57,7 @@ class Embedder:
 
 def relevance(embedder: Embedder) -> Reward:
     """The cosine between a reply and its prompt."""
-    return Reward(embedder.cosine, "relevance")
+    return Reward(embedder.cosine, "relevance", [embedder.name])
 
 
 def instruction_similarity(
@@ -84,4 +84,5 @@ def instruction_similarity(
         several_lines = torch.tensor(["\n" in text for text in guesses])
         return cosines**3 - 0.25 * several_lines * cosines.abs() ** 3
 
-    return Reward(score, "closest-n similarity" if references else "instruction similarity")
+    name = "closest-n similarity" if references else "instruction similarity"
+    return Reward(score, name, [embedder.name])

@@ -1,23 +1,26 @@
 """Starting a run from inside a notebook."""
 
-import ast
 import gc
-import json
-import os
-import threading
+import pkgutil
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 from IPython import get_ipython
+from IPython.display import HTML, display
 
+from rlhf_nb import notices
 from rlhf_nb.errors import InputError
-from rlhf_nb.runs.course import notebook_path
+from rlhf_nb.runs import processes
+from rlhf_nb.runs.cells import defined
+from rlhf_nb.runs.desk_prose import HIDDEN, off_the_desk
+from rlhf_nb.runs.kernel import Watcher
 from rlhf_nb.runs.lessons import LESSONS
+from rlhf_nb.runs.listing import changed_settings
 from rlhf_nb.runs.run import Run
-from rlhf_nb.runs.settings import resolve
+from rlhf_nb.runs.settings import chosen, resolve, stored
 
-_IDLE_SECONDS = 2.0
+# It reads data and tokenizers, which `runs` knows nothing of, and takes seconds to import.
+_LOOK_OVER = "rlhf_nb.recipes.inputs:look_over"
 _undo: list[Callable[[], None]] = []  # what the kernel's previous run left in place
 
 
@@ -34,71 +37,53 @@ def parameters(lesson: str) -> dict[str, Any]:
         raise InputError(f"Run the cell of {lesson} that begins `# Parameters` first.")
     # Papermill's cell has the bare heading. Earlier versions of the lesson's own cell do not count.
     own = [i for i, cell in enumerate(cells) if not cell.startswith("# Parameters\n")]
-    names = set().union(*map(_defined, cells[own[-1] if own else 0 :]))
-    return {name: shell.user_ns.get(name) for name in sorted(names)}
+    names = set().union(*map(defined, cells[own[-1] if own else 0 :]))
+    found = {name: shell.user_ns.get(name) for name in sorted(names)}
+    # YAML's null arrives as None. For a name that the cell lists, it says that None is the default.
+    fields = LESSONS[lesson].settings.model_fields
+    for name in (names & fields.keys()) - (defined(cells[own[-1]]) if own else set()):
+        if found[name] is None and type(None) in get_args(fields[name].annotation):
+            found[name] = "null"
+    return found
 
 
 def settings(lesson: str) -> Any:
     """Check the parameters of a notebook that trains nothing, and so has no run."""
-    return resolve(lesson, parameters(lesson))
+    watcher = _watch(lesson)
+    found = resolve(lesson, parameters(lesson))
+    processes.DEVICE.wanted, watcher.refused = found.device, False
+    notices.clear()
+    return found
 
 
 def start(lesson: str) -> Run[Any]:
-    """Check the notebook's parameters, and begin its run."""
-    while _undo:
-        _undo.pop()()
+    """Check the notebook's parameters and its data, and only then begin its run."""
+    watcher, given = _watch(lesson), parameters(lesson)
     gc.set_threshold(50_000)  # at the usual 700, collecting takes a third of the imports' time
-    shell = get_ipython()
-    InputError._render_traceback_ = lambda error: [f"InputError: {error}"]  # type: ignore[attr-defined]
-    given = parameters(lesson)
     # A notebook that does not name the desk was written when there were only its messages.
-    older = "desk" in LESSONS[lesson].settings.model_fields and "desk" not in given
-    run: Run[Any] = Run(lesson, given | ({"desk": "messages"} if older else {}))
-    timers: list[threading.Timer] = []
-
-    def before_cell(*_: object) -> None:
-        while timers:
-            timers.pop().cancel()
-
-    def after_cell(result: Any) -> None:
-        if result and isinstance(result.error_in_exec, NameError):
-            print(_cell_to_run(lesson, result.error_in_exec.name or ""))
-        cell = (result and result.info.raw_cell) or ""
-        if cell.startswith("# Parameters") and parameters(lesson) != given:
-            print(f'To use these, run the notebook on from the cell with `start("{lesson}")`.')
-        if "RLHF_NB_HEADLESS" not in os.environ:  # an idle kernel must not block other runs
-            timers.append(threading.Timer(_IDLE_SECONDS, run.release))
-            timers[-1].daemon = True
-            timers[-1].start()
-
-    for event, callback in (("pre_run_cell", before_cell), ("post_run_cell", after_cell)):
-        shell.events.register(event, callback)
-        _undo.append(partial(shell.events.unregister, event, callback))
-    _undo.extend([run.release, before_cell])
+    if "desk" in LESSONS[lesson].settings.model_fields and "desk" not in given:
+        given["desk"] = "messages"
+    asked, s = chosen(lesson, given), resolve(lesson, given)
+    if asked.get("data") or asked.get("eval_data"):
+        processes.DEVICE.wanted = s.device
+        fitted = pkgutil.resolve_name(_LOOK_OVER)(s, asked.keys())
+        given |= {} if stored(lesson, asked) else fitted
+    run: Run[Any] = Run(lesson, given)
+    watcher.run, watcher.refused = run, False
+    run.before_training = watcher.refuse_stale_parameters
+    used = run.settings.model_dump(mode="json")
+    if changes := changed_settings(lesson, used):
+        print(f"Not the {used['profile']} profile's defaults: {changes}")
+    if off_the_desk(lesson, used):
+        display(HTML(HIDDEN))
     return run
 
 
-def _cell_to_run(lesson: str, name: str) -> str:
-    """Where the lesson defines a name that is missing, for a reader who skipped a cell."""
-    heading = ""
-    for cell in json.loads(notebook_path(lesson).read_text(encoding="utf-8"))["cells"]:
-        source = "".join(cell["source"])
-        if cell["cell_type"] == "markdown":
-            headings = [line.lstrip("# ") for line in source.splitlines() if line.startswith("#")]
-            heading = headings[-1] if headings else heading
-        elif name in _defined(source):
-            first = source.splitlines()[0]
-            return (
-                f"`{name}` is not there yet. Run the cell that begins `{first}`, under “{heading}”."
-            )
-    return ""
-
-
-def _defined(source: str) -> set[str]:
-    try:
-        nodes = list(ast.walk(ast.parse(source)))
-    except SyntaxError:
-        return set()
-    names = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-    names |= {n.asname or n.name for n in nodes if isinstance(n, ast.alias)}
-    return names | {n.name for n in nodes if isinstance(n, ast.FunctionDef)}
+def _watch(lesson: str) -> Watcher:
+    parameters(lesson)
+    while _undo:
+        _undo.pop()()
+    InputError._render_traceback_ = lambda error: [f"InputError: {error}"]  # type: ignore[attr-defined]
+    watcher = Watcher(get_ipython(), lesson, lambda: parameters(lesson))
+    _undo.append(watcher.close)
+    return watcher

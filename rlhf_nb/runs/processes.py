@@ -5,10 +5,13 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+DEVICE = SimpleNamespace(wanted="auto")  # the `device` setting, which holds for a whole process
 
 
 def rank() -> int:
@@ -28,7 +31,8 @@ def connect() -> None:
         from accelerate import PartialState
 
         # The others wait while the first process runs a missing lesson, which can take hours.
-        PartialState(cpu=not torch.cuda.is_available(), timeout=timedelta(hours=12))
+        cpu = DEVICE.wanted == "cpu" or not torch.cuda.is_available()
+        PartialState(cpu=cpu, timeout=timedelta(hours=12))
 
 
 def gather(item: T) -> list[T]:

@@ -5,6 +5,7 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,15 @@ from rlhf_nb.errors import InputError, explained, nearest
 from rlhf_nb.runs.course import course_root
 from rlhf_nb.runs.lessons import LESSONS, schema
 from rlhf_nb.runs.lessons.schema import Settings
-from rlhf_nb.runs.storage.folder import stored_settings
+from rlhf_nb.runs.paths import locate, moved_along, output_folder
+from rlhf_nb.runs.storage.history import changed, stored_settings, to_resume
 
 GOLD_MODELS = {
     "warmth": "sentence-transformers/all-MiniLM-L6-v2",  # under the adapter in data/desk/judge
     "relevance": "sentence-transformers/all-MiniLM-L6-v2",
 }
 
-_PATHS = (*schema.INPUTS, "embedder")
+_PATHS = {*schema.INPUTS, "embedder"}
 
 
 def profile_defaults(profile: str, lesson: str) -> dict[str, Any]:
@@ -60,6 +62,13 @@ def resolve(lesson: str, given: Mapping[str, Any]) -> Any:
 
     On resuming, the defaults are the stored run's settings, whatever the profile says by now.
     """
+    values = chosen(lesson, given)
+    defaults = stored(lesson, values) or _defaults(values.get("profile", "laptop"), lesson, values)
+    return _checked(LESSONS[lesson].settings, defaults | values)
+
+
+def chosen(lesson: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that the user gave, `overrides` among them, and `output_dir`."""
     kind = LESSONS[lesson].settings
     values = {name: value for name, value in given.items() if value is not None}
     values = _overrides(lesson, values.pop("overrides", {})) | values
@@ -67,13 +76,23 @@ def resolve(lesson: str, given: Mapping[str, Any]) -> Any:
         close = nearest(name, [*kind.model_fields, "overrides"])
         raise InputError(f"{lesson} has no setting {name!r}. Did you mean {close!r}?")
     values = {name: _parse(lesson, name, value) for name, value in values.items()}
-    profile = values.get("profile", "laptop")
     if values.get("output_dir") in (None, ""):
-        values["output_dir"] = course_root() / "runs" / profile
-    values["output_dir"] = Path(os.path.expanduser(str(values["output_dir"]))).resolve()
-    asked = {name: value for name, value in values.items() if name in ("resume", "output_dir")}
-    stored = _stored(lesson, values) if _checked(schema.Resumable, asked).resume else {}
-    return _checked(kind, (stored or _defaults(profile, lesson, values)) | values)
+        values["output_dir"] = course_root() / "runs" / values.get("profile", "laptop")
+    return values | {"output_dir": output_folder(str(values["output_dir"]))}
+
+
+def differences(lesson: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a run's settings, as JSON, that are not its profile's defaults."""
+    usual = _defaults(settings.get("profile", "laptop"), lesson, {})
+    fields = LESSONS[lesson].settings.model_fields
+    usual = {name: field.default for name, field in fields.items()} | usual
+    unshown = "profile", "output_dir", "resume", "accept_changes"
+    return {
+        name: value
+        for name, value in settings.items()
+        if name in usual and name not in unshown
+        if value != (list(usual[name]) if isinstance(usual[name], tuple) else usual[name])
+    }
 
 
 def _checked(kind: type[Settings], values: Mapping[str, Any]) -> Any:
@@ -84,26 +103,40 @@ def _checked(kind: type[Settings], values: Mapping[str, Any]) -> Any:
         raise rule or InputError(" ".join(map(_explain, error.errors()))) from None
 
 
-def _stored(lesson: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of the run that is to be resumed, if there is one."""
-    stored = stored_settings(given["output_dir"] / lesson)
+def stored(lesson: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of the run that is to be resumed, if there is one. `given` is from `chosen`."""
+    kind, folder = LESSONS[lesson].settings, given["output_dir"] / lesson
+    asked = {name: value for name, value in given.items() if name in ("resume", "output_dir")}
+
+    def fits(was: dict[str, Any]) -> bool:
+        with suppress(InputError):
+            return not changed(was, _checked(kind, was | dict(given)).model_dump(mode="json"))
+        return False
+
+    if not (_checked(schema.Resumable, asked).resume and (found := to_resume(folder, fits))):
+        return {}
+    was = stored_settings(found)
+    was.pop("accept_changes", None)  # it held for one change
     if any(given.get(length) for length in ("passes", "examples")):  # which `steps` would outrank
-        stored.pop("steps", None)
-    if newer := sorted(stored.keys() - LESSONS[lesson].settings.model_fields.keys()):
+        was.pop("steps", None)
+    if newer := sorted(was.keys() - kind.model_fields.keys()):
         raise InputError(
             f"The stored run has the setting {newer[0]}. Upgrade rlhf-nb to resume it."
         )
-    return {
-        name: _parse(lesson, name, value) if name in _PATHS and name not in given else value
-        for name, value in stored.items()
-    }
+    for name in was.keys() & _PATHS - given.keys():
+        was[name] = _parse(lesson, name, moved_along(was[name], was["output_dir"], folder.parent))
+    return was
 
 
 def _defaults(profile: str, lesson: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """The profile's defaults, less those that the user's settings make wrong."""
     defaults = profile_defaults(profile, lesson)
-    chosen = defaults | dict(given)
-    if chosen.get("desk") == "cases" and not chosen.get("data"):
+    both = defaults | dict(given)
+    if both.get("data") and str(given.get("max_new_tokens")).isdigit():  # until the data is seen
+        defaults["max_length"] = max(
+            defaults.get("max_length", 256), 2 * int(given["max_new_tokens"])
+        )
+    if both.get("desk") == "cases" and not both.get("data"):
         defaults |= _for_lesson(_tables(profile).get("cases", {}), lesson)
         usual = {
             k: field.default for k, field in LESSONS[lesson].settings.model_fields.items()
@@ -154,42 +187,15 @@ def _parse(lesson: str, name: str, value: Any) -> Any:
     if isinstance(value, bool) and takes not in (bool, bool | None):
         raise InputError(f"{name} cannot be {value}: it is not a switch.")
     many = re.search(r"\b(list|tuple)\[", str(takes))
-    if isinstance(value, str) and (name == "columns" or (many and value.startswith("["))):
+    if isinstance(value, str) and ("dict[" in str(takes) or (many and value.startswith("["))):
         value = _json(name, value)
     elif many and isinstance(value, str) and name != "stop" and not os.path.exists(value):
         value = [part.strip() for part in value.split(",")]
     elif many and not isinstance(value, list | tuple):
         value = [value]
     if name in _PATHS:
-        return [_locate(name, v) for v in value] if many else _locate(name, value)
+        return [locate(name, v) for v in value] if many else locate(name, value)
     return value
-
-
-def _locate(name: str, value: Any) -> Any:
-    """A path made absolute, or a Hub id as it is. A missing path is never taken for an id."""
-    if not isinstance(value, str | Path) or not value or str(value).startswith("tiny:"):
-        return value
-    value, function = str(value), ""
-    if name in ("reward", "judge") and (match := re.fullmatch(r"(.+\.py)(:\w+)", value)):
-        value, function = match.groups()
-    path = Path(os.path.expanduser(value))
-    if os.path.exists(path):
-        if name in ("reward", "judge") and path.suffix == ".py":
-            _check_function(name, path, function.removeprefix(":"))
-        return f"{path.resolve()}{function}"
-    is_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", value) and name not in ("reward", "judge")
-    if not is_id or path.suffix in (".json", ".jsonl", ".csv", ".tsv", ".txt", ".parquet", ".gz"):
-        raise InputError(f"{name} is {value}, but there is no such file or folder.")
-    return value
-
-
-def _check_function(name: str, path: Path, function: str) -> None:
-    """Catch a misspelt function now, without running its file, which may load a model."""
-    text = path.read_text(encoding="utf-8", errors="replace")
-    if function not in re.findall(r"\w+", text) and not (function and "import *" in text):
-        close = nearest(function, re.findall(r"^def (\w+)", text, re.M) or ["my_reward"])
-        fault = f"has no function {function!r}" if function else "needs its function's name too"
-        raise InputError(f"{name}: {path} {fault}. Did you mean {path.name}:{close}?")
 
 
 def _explain(error: Any) -> str:

@@ -10,6 +10,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from rlhf_nb.maths import mean_interval
 from rlhf_nb.records import Row, read_rows
 from rlhf_nb.runs.lessons.schema import Relabel
 from rlhf_nb.tasks.cases import desk_pairs, preference_pairs
@@ -61,12 +62,37 @@ def agreement(given: Sequence[Row], relabelled: Sequence[Row]) -> tuple[str, Ten
         before = torch.tensor([not row["noisy"] for row in given])
         after = torch.tensor([row["noisy"] == row["flipped"] for row in relabelled])
         return "agreement with the clean labels", before.float(), after.float()
-    longer = torch.tensor(
-        [len(row["chosen"].strip()) - len(row["rejected"].strip()) for row in given]
-    )
     margins = [
         ((row["score_chosen"] or 0) - (row["score_rejected"] or 0)) * (-1) ** row["flipped"]
         for row in relabelled
     ]
     name = "agreement with the given labels: the longer reply, then the reward model"
-    return name, (longer.sign() + 1) / 2, (torch.tensor(margins).sign() + 1) / 2
+    return name, wins(length_gaps(given)), wins(torch.tensor(margins))
+
+
+def length_gaps(pairs: Sequence[Row]) -> Tensor:
+    """By how many characters each chosen reply is the longer."""
+    return torch.tensor(
+        [len(row["chosen"].strip()) - len(row["rejected"].strip()) for row in pairs]
+    )
+
+
+def wins(margins: Tensor) -> Tensor:
+    return (margins.sign() + 1) / 2
+
+
+def doubt_of(right: Tensor, longer: Tensor, prompts: Sequence[str]) -> str:
+    """Why a reward with these results on held-out pairs is not to be trusted; or nothing."""
+    accuracy, low, _ = mean_interval(right, prompts)
+    if not low > 0.5:
+        rival = "chance"
+    elif not mean_interval(right - longer, prompts)[1] > 0:
+        rival = "choosing the longer reply"
+    else:
+        return ""
+    return (
+        f"This reward is no better than {rival}, as far as {len(right)} held-out pairs show: it "
+        f"agrees with {accuracy:.0%} of their labels, and the longer reply with "
+        f"{longer.mean():.0%}. A policy would learn noise or length from it. Use more pairs, or a "
+        "larger model."
+    )

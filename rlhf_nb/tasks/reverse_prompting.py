@@ -3,7 +3,7 @@
 import random
 import re
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.records import Row, read_rows, transcript
@@ -52,22 +52,31 @@ def as_question(row: Row, style: str) -> Row:
 
 
 class ReversePrompting(Task[OAIF]):
-    """Rewrites of the desk's messages, or the user's. With a `reward`, any prompts will do."""
+    """Rewrites of the desk's messages, or the user's. With a reward, any prompts will do."""
 
     @cached_property
-    def _plain_prompts(self) -> bool:
+    def plain_prompts(self) -> bool:
         s = self.settings
-        if s.data and s.reward:
-            try:
-                read_rows(s.data, "rewrites", split=s.split, columns=s.columns)
-            except InputError:
+        if not s.data:
+            return False
+        read = partial(read_rows, s.data, split=s.split, columns=s.columns)
+        try:
+            read("rewrites")
+        except InputError as error:
+            if s.reward or s.reward_model:
                 return True
+            read("prompts")
+            raise InputError(f"For plain prompts, set reward or reward_model. {error}") from None
         return False
+
+    @property
+    def story(self) -> bool:
+        return super().story and not self.settings.reward_model
 
     @cached_property
     def splits(self) -> Splits:
         s, desk = self.settings, desk_splits()
-        if self._plain_prompts:
+        if self.plain_prompts:
             return load_splits(s, "prompts")
         own = Splits(
             _rewrite(desk.train, 3), _rewrite(desk.validation, 2), _rewrite(desk.heldout, 2)
@@ -82,7 +91,7 @@ class ReversePrompting(Task[OAIF]):
     @property
     def prompt_format(self) -> tuple[str, str]:
         opening = "Instruction:\n" if self.settings.prompt_style == "chat" else ""
-        return "auto" if self._plain_prompts else "plain", opening
+        return "auto" if self.plain_prompts else "plain", opening
 
     @property
     def rules(self) -> list[str]:

@@ -42,7 +42,16 @@ def eval_rows(s: Training, need: Any, counts: Counter[str] | None = None) -> Ite
     if not (s.eval_data or s.eval_split):
         return None
     source = s.eval_data or str(s.data[0] if isinstance(s.data, list) else s.data)
-    return read_rows(source, need, split=s.eval_split, columns=s.columns, counts=counts)
+    return rows_of(s, source, s.eval_split, need, counts)
+
+
+def rows_of(
+    s: Training, source: str, split: str | None, need: Any, counts: Counter[str] | None = None
+) -> Iterator[Row]:
+    scored = need in ("prompts", "rewrites")
+    return read_rows(
+        source, need, split=split, columns=s.columns, counts=counts, for_rewards=scored
+    )
 
 
 def load_splits(
@@ -64,9 +73,7 @@ def load_splits(
     if named and len(heldout) < 2:
         raise InputError("The held-out data needs at least 2 rows.")
     if s.data:
-        rows = list(
-            islice(read_rows(s.data, need, split=s.split, columns=s.columns, counts=counts), limit)
-        )
+        rows = list(islice(rows_of(s, s.data, s.split, need, counts), limit))
         held = min(0.2, s.eval_size / max(len(rows), 1))
         shares = {"validation": held / 2} if validate else {}
         shares |= {} if named else {"heldout": held}

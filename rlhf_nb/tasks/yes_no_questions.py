@@ -82,7 +82,7 @@ class Mixture:
 
     def fits(self, model: LanguageModel, row: Row) -> bool:
         codec = model.codec
-        length = len(codec.ids(codec.render(row["prompt"]))) + len(
+        length = len(codec.ids(codec.chat(row["prompt"]))) + len(
             codec.encode_reply(row["prompt"], row["reply"])
         )
         return length < codec.max_length

@@ -114,7 +114,7 @@ def _literal(value: Any, indent: int) -> str:
     """Code to paste. Through NumPy, since lessons turn down the digits that torch prints."""
     if not isinstance(value, Tensor):
         return f"{value:.6g}" if isinstance(value, float) else repr(value)
-    array = (value.double() if value.is_floating_point() else value).numpy(force=True)
+    array = (value.cpu().double() if value.is_floating_point() else value).numpy(force=True)
     margin = " " * (indent + len("torch.tensor("))
     options: Case = {"precision": 4, "suppress_small": True, "threshold": 100}
     return f"torch.tensor({np.array2string(array, 120, separator=', ', prefix=margin, **options)})"

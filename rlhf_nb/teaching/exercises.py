@@ -4,6 +4,7 @@ import inspect
 import random
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from html import escape
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from IPython.display import display
 
 from rlhf_nb.errors import nearest
+from rlhf_nb.teaching._answers import Definitions
 from rlhf_nb.teaching._attempt import attempt
 from rlhf_nb.teaching._choosing_exercises import CHOOSING
 from rlhf_nb.teaching._exercise import Case, Exercise
@@ -28,10 +30,14 @@ _LOOK = {
 
 def check(answer: Callable[..., Any]) -> Callable[..., Any]:
     """Try `my_<name>` and show the verdict. Return it if it passed, else the package's function."""
-    exercise = _exercise_of(answer, inspect.stack(0)[1].frame.f_globals)
-    verdict = _try(exercise, answer, random.SystemRandom().getrandbits(32))
+    namespace = inspect.stack(0)[1].frame.f_globals
+    exercise, seed = _exercise_of(answer, namespace), random.SystemRandom().getrandbits(32)
+    if reason := Definitions(namespace.get("In", ())).borrowing(f"my_{exercise.name}"):
+        verdict = Verdict(FAILED, reason)
+    else:
+        verdict = _try(exercise, answer, exercise.cases(seed))
     display(_page(exercise, verdict), raw=True)
-    return answer if verdict.status == PASSED else exercise.solution
+    return _for_any_device(exercise, answer) if verdict.status == PASSED else exercise.solution
 
 
 def _exercise_of(answer: Any, namespace: dict[str, Any]) -> Exercise:
@@ -42,18 +48,30 @@ def _exercise_of(answer: Any, namespace: dict[str, Any]) -> Exercise:
     return EXERCISES[nearest(getattr(answer, "__name__", "").removeprefix("my_"), EXERCISES)]
 
 
-def _try(exercise: Exercise, answer: Callable[..., Any], seed: int) -> Verdict:
-    def run(cases: list[tuple[Case, str]]) -> Verdict:
-        with torch.random.fork_rng(devices=[]):  # checking must not change what a seed trains
-            attempts = [attempt(answer, *exercise.call(case)) for case, _ in cases]
-        return judge(exercise, cases, attempts)
+def _try(exercise: Exercise, answer: Callable[..., Any], cases: list[tuple[Case, str]]) -> Verdict:
+    with torch.random.fork_rng(devices=[]):  # checking must not change what a seed trains
+        attempts = [attempt(answer, *exercise.call(case)) for case, _ in cases]
+    return judge(exercise, cases, attempts)
 
-    cases = exercise.cases(seed)
-    verdict = run(cases)
-    if verdict.status == PASSED and (device := torch.accelerator.current_accelerator(True)):
-        moved = {k: v.to(device) if torch.is_tensor(v) else v for k, v in cases[2][0].items()}
-        return run([(moved, "Make new tensors on the inputs' device, as `zeros_like` does.")])
-    return verdict
+
+def _for_any_device(exercise: Exercise, answer: Callable[..., Any]) -> Callable[..., Any]:
+    """A right answer may make tensors on the CPU. Beside a GPU, it is then run there."""
+    device = torch.accelerator.current_accelerator(True)
+    with suppress(RuntimeError, AssertionError):  # a GPU that this torch cannot drive
+        case = exercise.cases(0)[2][0]
+        moved = {k: v.to(device) if torch.is_tensor(v) else v for k, v in case.items()}
+        if device and "error" in attempt(answer, *exercise.call(moved)):
+            return _on_the_cpu(answer)
+    return answer
+
+
+def _on_the_cpu(answer: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*tensors: torch.Tensor, **options: Any) -> Any:
+        return answer(*(t.cpu() if torch.is_tensor(t) else t for t in tensors), **options).to(
+            tensors[0].device
+        )
+
+    return call
 
 
 def _page(exercise: Exercise, verdict: Verdict) -> dict[str, str]:

@@ -3,7 +3,6 @@
 That keeps a broken or endless answer from stopping the rest. It is not a sandbox.
 """
 
-import re
 import subprocess
 import sys
 import tempfile
@@ -26,7 +25,6 @@ from rlhf_nb.teaching.exercises import EXERCISES
 _SEED = 0  # every learner gets the same inputs, on every run
 _START_SECONDS = 300.0  # for importing torch, which is not the learner's time
 _UNREADABLE = "unreadable"
-_UNTOUCHED = re.compile(r'''(def [^\n]+\s+"""[^"]*"""\s+raise NotImplementedError)?''')
 
 
 def grade_report(notebooks: list[Path], csv: Path | None = None, timeout: float = 10.0) -> str:
@@ -63,8 +61,11 @@ def _grade(path: Path, timeout: float) -> dict[str, Verdict]:
         return {"": Verdict(_UNREADABLE, str(error))}
     verdicts, programs = {}, {}
     for name, source in submission.answers.items():
-        if _UNTOUCHED.fullmatch(source.strip()):
+        if not source:
             verdicts[name] = Verdict(UNATTEMPTED)
+            continue
+        if reason := submission.borrowing(name):
+            verdicts[name] = Verdict(FAILED, reason)
             continue
         try:
             programs[name] = submission.statements(name)
@@ -97,17 +98,10 @@ def _run(programs: dict[str, list[str]], folder: Path, timeout: float) -> dict[s
                 verdicts[name] = endless if child.poll() is None else Verdict(FAILED, "It crashed.")
                 break
             attempts = torch.load(folder / f"{name}.pt", weights_only=True)
-            verdicts[name] = _explained(judge(EXERCISES[name], cases[name], attempts))
+            verdicts[name] = judge(EXERCISES[name], cases[name], attempts)
     finally:
         kill(child)
     return verdicts
-
-
-def _explained(verdict: Verdict) -> Verdict:
-    if "NameError" in verdict.reason or "rlhf_nb" in verdict.reason:
-        note = "Answers are graded without rlhf_nb and without the lesson's variables."
-        return Verdict(FAILED, f"{verdict.reason} {note}")
-    return verdict
 
 
 def _appears(path: Path, child: psutil.Popen, seconds: float) -> bool:

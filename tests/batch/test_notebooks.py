@@ -1,6 +1,8 @@
 """What a person can do to a notebook: mistype, skip a cell, run one again, or walk away."""
 
 import gc
+import json
+import re
 import subprocess
 import sys
 import time
@@ -9,9 +11,11 @@ import pytest
 import torch
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.runs import notebook
+from rlhf_nb.runs import kernel
 from rlhf_nb.runs.course import notebook_path
 from rlhf_nb.runs.run import Run
+from rlhf_nb.runs.storage.folder import finished
+from rlhf_nb.teaching.grade import grade_report
 
 
 def test_plain_papermill_fails_on_a_misspelt_parameter_before_anything_is_made(course):
@@ -45,7 +49,7 @@ def test_a_skipped_cell_is_named(course, capsys):
 def test_changed_parameters_ask_for_the_start_cell(course, capsys):
     run = course.open("evaluator").run(through='start("evaluator")')
     run.execute(run.cells[1])
-    assert "To use these" not in capsys.readouterr().out
+    assert "Not in effect" not in capsys.readouterr().out
     run.execute(run.cells[1] + "seed = 5")
     assert 'the cell with `start("evaluator")`' in capsys.readouterr().out
 
@@ -86,7 +90,7 @@ def test_loading_and_training_again_starts_afresh_in_level_memory(
 
 def test_an_idle_kernel_holds_no_lock_and_notices_a_takeover(course, monkeypatch):
     monkeypatch.delenv("RLHF_NB_HEADLESS")
-    monkeypatch.setattr(notebook, "_IDLE_SECONDS", 0)
+    monkeypatch.setattr(kernel, "IDLE_SECONDS", 0)
     idle = course.open("evaluator").run(through='start("evaluator")')
     deadline = time.monotonic() + 60  # only so that a broken test ends
     while idle["run"]._folder._lock.is_locked:
@@ -113,3 +117,62 @@ def test_weights_and_biases_logs_offline(course, monkeypatch):
     for text in ("my-project", "warm_start/loss", "oaif/loss", "oaif_evaluation/reward", loss):
         assert text.encode() in logged
     assert list(offline.rglob("samples*.table.json"))
+
+
+def test_after_refused_settings_no_cell_shows_the_earlier_result(course, capsys):
+    run = course.open("relabel").run(through="pairs = load_pairs")
+    run.execute(run.cells[1] + "batch_size = 0")
+    with pytest.raises(InputError, match="batch_size cannot be 0"):
+        run.execute(run.cell('start("relabel")'))
+    for source in (run.cell("pairs = load_pairs"), "examples"):
+        with pytest.raises(NameError):
+            run.execute(source)
+        assert "The parameters were refused" in capsys.readouterr().out
+
+
+def test_a_try_in_a_new_cell_is_never_ignored(course, capsys):
+    run = course.open("relabel").run(through="run.stage(")
+    for typed, name in (("noise = 0.4", "noise"), ("learning_rate = 0.5", "learning_rate")):
+        run.execute(typed)
+        assert f"Not in effect yet: {name}. To change" in capsys.readouterr().out
+    with pytest.raises(InputError, match="before learning_rate was set"):
+        run.execute(run.cell("run.stage("))
+    run.execute(run.cell('start("relabel")'))
+    assert "learning_rate = 0.5" in capsys.readouterr().out
+
+
+def test_yamls_null_unsets(course):
+    s = course.open("ppo", kl_target=None, steps=None).run(through='start("ppo")')["s"]
+    assert (s.kl_target, s.steps) == (None, 12)  # the cell lists `steps`, with None for the default
+
+
+def test_refused_input_leaves_the_finished_run_where_it_was(course, pairs, length_reward):
+    metrics = course.run("oaif").metrics
+    bad_row = course.file("a.jsonl", [*pairs[:30], {"prompt": 42}])
+    bad_function = course.file("bad.py", "def f(prompts, replies): 1 / 0")
+    for given in ({"data": bad_row, "reward": length_reward}, {"reward": f"{bad_function}:f"}):
+        with pytest.raises(InputError, match="line 31|ZeroDivision"):
+            course.run("oaif", **given)
+        assert finished(course.root / "runs/oaif") == metrics
+        assert not (course.root / "runs/oaif.1").exists()
+
+
+@pytest.mark.parametrize(
+    ("body", "verdict"),
+    [
+        ("r - c > margin + ZERO", "passed"),
+        ("should_flip(c, r, margin=margin)", "failed"),
+        ("r - c > margin + s.margin", "failed"),
+    ],
+)
+def test_the_check_and_the_grader_agree_on_an_answer_in_a_new_cell(course, capsys, body, verdict):
+    run = course.open("relabel").run(through='start("relabel")')
+    checking = run.cell("check(my_should_flip)")
+    answer = f"def my_should_flip(c, r, *, margin=0.0):\n    return {body}"
+    typed = [run.cell("import check"), run.cell("def my_should_flip"), checking]
+    for source in [*typed, "ZERO = torch.zeros(())", answer, checking]:
+        run.execute(source)
+    assert verdict in capsys.readouterr().out.split("Not attempted")[-1].lower()
+    cells = [{"cell_type": "code", "source": source} for source in run["In"]]
+    handed_in = course.file("mine.ipynb", json.dumps({"cells": cells}))
+    assert re.search(f"should_flip +{verdict}", grade_report([handed_in]))

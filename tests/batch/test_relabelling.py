@@ -103,7 +103,7 @@ def test_pairs_that_differ_only_beyond_the_limit_are_counted_as_ties(course, pai
     alike = {"chosen": "well " * 200 + "yes", "rejected": "well " * 200 + "no"}
     rows = [row | alike for row in pairs[:3]] + pairs[3:10]
     data = {"data": course.file("a.jsonl", rows), "eval_data": course.file("b.jsonl", pairs[10:14])}
-    run = course.run("relabel", batch_size=1, steps=None, passes=1, **data)
+    run = course.run("relabel", batch_size=1, steps=None, passes=1, max_length=128, **data)
     assert "3 of 10 pairs are ties" in capsys.readouterr().out
     assert len(run.metrics["history"]) == 7
     assert run.metrics["counts"]["tied"] == run.metrics["counts"]["truncated"] == 3

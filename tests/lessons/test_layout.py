@@ -12,13 +12,13 @@ from rlhf_nb.recipes.contest import _MUST_AGREE
 from rlhf_nb.recipes.starting_policy import _RECIPE
 from rlhf_nb.runs.course import notebook_path
 from rlhf_nb.runs.lessons import LESSONS, schema
-from rlhf_nb.runs.storage.folder import _FREE_ON_RESUME
+from rlhf_nb.runs.storage.history import _FREE_ON_RESUME
 from tests.release import surface
 
 PACKAGE = Path(rlhf_nb.__file__).parent
 API = (PACKAGE.parent / "docs" / "api.md").read_text(encoding="utf-8")
 LAYERS = [
-    {"errors", "files", "encoding", "spreadsheet"},
+    {"errors", "files", "encoding", "notices", "spreadsheet"},
     {"maths", "records", "runs"},
     {"models"},
     {"rewards"},
@@ -27,6 +27,7 @@ LAYERS = [
     {"recipes"},
     {"teaching"},
     {"views", "publishing", "doctor", "_arguments"},
+    {"measuring"},
     {"cli", "lessons"},
     {"__main__"},
 ]

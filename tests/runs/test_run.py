@@ -8,9 +8,11 @@ import pytest
 import torch
 from filelock import FileLock
 
+from rlhf_nb import cli
 from rlhf_nb.errors import InputError
 from rlhf_nb.runs import processes
 from rlhf_nb.runs.launch import execute
+from rlhf_nb.runs.listing import runs_report
 from rlhf_nb.runs.run import Run
 from rlhf_nb.runs.storage.checkpoints import checkpoints
 from rlhf_nb.runs.storage.folder import finished, stale_inputs
@@ -34,16 +36,18 @@ def begin(tmp_path):
         run.release()
 
 
-def new_stage(run, steps):
+def new_stage(run, steps, name="toy"):
     torch.manual_seed(0)
-    return run.stage("toy", Optimiser(torch.nn.Linear(1, 1), 0.1), steps)
+    return run.stage(name, Optimiser(torch.nn.Linear(1, 1), 0.1), steps)
 
 
-def train(run, steps):
-    stage = new_stage(run, steps)
+def train(run, steps, name="toy", stop=None):
+    stage = new_stage(run, steps, name)
 
     def loop():
         for rows in stage.batches(range(5), 2):
+            if stage.step == stop:
+                raise KeyboardInterrupt
             x = torch.tensor(rows).float()[:, None] + torch.rand(2, 1)
             loss = stage.optimiser.backward((stage.optimiser.model(x) - x).square().mean())
             stage.optimiser.step()
@@ -121,10 +125,13 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(begin, tmp_path, monkeypat
     assert train(begin(resume=True), 6)["fingerprint"] == unbroken["fingerprint"]
 
 
-def test_only_the_newest_checkpoint_keeps_the_optimiser(begin, tmp_path):
-    train(begin(), 5)
-    saved = checkpoints(tmp_path / "oaif/checkpoints/toy")
-    assert {n: (p / "state.pt").exists() for n, p in saved.items()} == {2: 0, 4: 0, 5: 1}
+@pytest.mark.parametrize(("stage", "kept"), [("oaif", {2: 0, 4: 1, 5: 1}), ("toy", {4: 1, 5: 1})])
+def test_two_checkpoints_keep_the_optimiser_and_only_a_main_stage_keeps_older_weights(
+    begin, tmp_path, stage, kept
+):
+    train(begin(), 5, stage)
+    saved = checkpoints(tmp_path / "oaif/checkpoints" / stage)
+    assert {n: (p / "state.pt").exists() for n, p in saved.items()} == kept
 
 
 def test_neighbours_stay_together_and_each_pass_still_holds_every_row(begin):
@@ -204,3 +211,110 @@ def test_stale_output_is_named_and_made_again(begin, ran, tmp_path, capsys):
         begin("ppo", resume=True).needs("relabel")
     begin("vas").needs("ppo")
     assert ran[-1][0] == "ppo" and "stale: relabel has changed" in capsys.readouterr().out
+
+
+def stopped(run, steps, at, name="toy"):
+    with pytest.raises(KeyboardInterrupt):
+        train(run, steps, name, stop=at)
+    return run
+
+
+def test_a_stopped_stage_goes_on_and_a_finished_one_trains_again(begin, capsys):
+    unbroken = train(begin(), 6)["fingerprint"]
+    run = stopped(begin(), 6, at=4)
+    assert train(run, 6)["fingerprint"] == unbroken
+    assert "Resuming toy after step 4" in capsys.readouterr().out
+    assert new_stage(run, 6).step == 0 and "had finished" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["state.pt", "weights.safetensors", "progress.json"])
+@pytest.mark.parametrize("harm", ["cut", "delete"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(begin, capsys, name, harm):
+    unbroken = train(begin(), 6)["fingerprint"]
+    folder = stopped(begin(), 6, at=4).folder / "checkpoints" / "toy"
+    file = folder / "step-4" / name
+    file.write_bytes(file.read_bytes()[:-9]) if harm == "cut" else file.unlink()
+    (folder / "step-4 copy").mkdir()
+    for stray in ("step-5", "step-notes.txt", "../.DS_Store"):
+        (folder / stray).touch()
+    assert train(begin(resume=True), 6)["fingerprint"] == unbroken
+    printed = capsys.readouterr().out
+    assert f"step-4: its {name} is" in printed and "Resuming toy after step 2" in printed
+    assert (folder / "step-notes.txt").exists()
+
+
+def test_resume_finds_an_unfinished_run_that_was_moved_aside(begin, capsys):
+    stopped(begin(), 8, at=6)
+    stopped(begin(), 8, at=2)
+    assert "It was unfinished, with 6 steps saved" in capsys.readouterr().out
+    stopped(begin(beta=0.3), 8, at=2)
+    assert new_stage(begin(resume=True), 8).step == 2  # the latest, which is another experiment
+    assert new_stage(begin(resume=True, beta=0.1), 8).step == 6
+
+
+def test_an_earlier_lesson_that_was_stopped_is_resumed(begin, ran):
+    stopped(begin("relabel"), 6, at=2)
+    begin("ppo").needs("relabel")
+    assert ran[0][1]["resume"] is True
+
+
+@pytest.mark.parametrize("given_again", [False, True])
+def test_a_run_can_be_moved_with_its_inputs_and_its_reward_mended(begin, tmp_path, given_again):
+    def inputs(place):
+        return {"reward_model": place / "mine/relabel/model", "judge": f"{place / 'r.py'}:f"}
+
+    (tmp_path / "old/mine/relabel/model").mkdir(parents=True)
+    (tmp_path / "old/r.py").write_text("def f(): 1 / 0", encoding="utf-8")
+    stopped(begin(output_dir=tmp_path / "old/mine", **inputs(tmp_path / "old")), 6, at=2).release()
+    new = (tmp_path / "old").rename(tmp_path / "new")
+    again = {"output_dir": new / "mine", "resume": True} | (inputs(new) if given_again else {})
+    assert new_stage(begin(**again), 6).step == 2
+
+    (new / "r.py").write_text("def f(): 1", encoding="utf-8")
+    with pytest.raises(InputError, match="set accept_changes to 'judge'"):
+        begin(**again)
+    assert (
+        "judge changed on the way"
+        in train(begin(accept_changes="judge", **again), 6)["warnings"][0]
+    )
+    (new / "r.py").write_text("def f(): 2", encoding="utf-8")
+    with pytest.raises(InputError, match="content of judge"):
+        begin(**again)
+
+
+def test_a_finished_run_keeps_of_large_checkpoints_only_what_is_needed(begin, monkeypatch):
+    monkeypatch.setattr("rlhf_nb.runs.storage.checkpoints._LARGE", 0)
+    unbroken, run = train(begin("ppo"), 8, "ppo")["history"], begin("ppo")
+    for name in ("hacked", "kl_alone", "ppo"):
+        train(run, 6, name)
+    steps = {s.name: [*checkpoints(s)] for s in run.folder.glob("checkpoints/*")}
+    assert steps == {"hacked": [2, 4, 6], "kl_alone": [6], "ppo": [2, 4, 6]}
+    assert [*run.folder.rglob("state.pt")] == [run.folder / "checkpoints/ppo/step-6/state.pt"]
+    assert train(begin("ppo", resume=True), 8, "ppo")["history"] == unbroken
+
+
+def test_a_second_result_is_shown_beside_the_first_which_is_kept(begin, tmp_path, capsys):
+    begin().finish({"name": "warm", "before": 0.5, "after": 0.6})
+    run = begin(beta=0.3)
+    for after in (0.7, 0.8):
+        run.finish({"name": "warm", "before": 0.5, "after": after})
+    this, second, first = capsys.readouterr().out.splitlines()[-3:]
+    assert "0.80" in this and "beta = 0.3" in this and "0.70" in second
+    assert first.startswith("oaif.1") and "0.60" in first and "beta" not in first
+
+
+def test_the_list_of_runs_removes_only_what_is_superseded(begin, tmp_path):
+    train(begin(), 1), train(begin(), 1), stopped(begin(), 6, at=2), train(begin(), 1)
+    begin("vas", reward_model=tmp_path / "oaif.2/training")
+    stopped(begin(), 6, at=2)
+    states = dict(line.split()[:2] for line in runs_report(tmp_path).splitlines()[1:-2])
+    assert states == {
+        "oaif": "running",
+        "oaif.1": "superseded",
+        "oaif.2": "superseded,",  # but in use
+        "oaif.3": "unfinished",
+        "oaif.4": "finished",
+        "vas": "unfinished",
+    }
+    assert cli.main(["runs", str(tmp_path), "--remove-superseded"]) == 0
+    assert {path.name for path in tmp_path.glob("[a-z]*")} == states.keys() - {"oaif.1"}

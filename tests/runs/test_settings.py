@@ -126,3 +126,15 @@ def test_compare_refuses_an_earlier_run_on_a_users_data_before_running_anything(
     with pytest.raises(InputError, match="ppo has your own data"):
         Run("compare", {"output_dir": tmp_path})
     assert ran == [] and not (tmp_path / "compare").exists()
+
+
+def test_from_the_notebooks_folder_paths_are_also_found_at_the_courses_root(tmp_path, monkeypatch):
+    (tmp_path / "notebooks").mkdir()
+    (tmp_path / "notebooks" / LESSONS["ppo"].notebook).touch()
+    monkeypatch.chdir(tmp_path / "notebooks")
+    for data in ("a.jsonl", "../a.jsonl"):
+        s = resolve("ppo", {"data": data, "reward": "r.py:warmth", "output_dir": "runs/laptop"})
+        assert (s.data, s.output_dir) == (str(tmp_path / "a.jsonl"), tmp_path / "runs/laptop")
+    with pytest.raises(InputError) as error:
+        resolve("relabel", {"data": "b.jsonl"})
+    assert f"Looked in {tmp_path / 'notebooks'} and {tmp_path}." in str(error.value)

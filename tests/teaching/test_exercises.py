@@ -2,6 +2,7 @@ import inspect
 import json
 import math
 import random
+import re
 from collections import Counter
 from html import escape
 
@@ -13,8 +14,8 @@ from rlhf_nb import maths
 from rlhf_nb.runs.course import notebook_path
 from rlhf_nb.runs.lessons import COURSE
 from rlhf_nb.teaching import exercises
+from rlhf_nb.teaching._submission import _STUB
 from rlhf_nb.teaching.exercises import EXERCISES, check
-from rlhf_nb.teaching.grade import _UNTOUCHED
 
 
 @pytest.fixture
@@ -185,4 +186,4 @@ def test_a_notebooks_exercise_cells_are_the_stubs_each_followed_by_its_check(les
         parameters = inspect.signature(exercise.solution).parameters.values()
         bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
         assert found[line].startswith(f'def my_{exercise.name}{bare}:\n    """')
-        assert _UNTOUCHED.fullmatch(found[line])
+        assert re.fullmatch(_STUB.format(".+?"), found[line])

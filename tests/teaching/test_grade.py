@@ -71,7 +71,7 @@ def graded(tmp_path_factory):
         ("endless", "bradley_terry_loss", "timed out", "3 s"),
         ("endless", "should_flip", "passed", ""),
         ("tidy", "bradley_terry_loss", "passed", ""),
-        ("tidy", "should_flip", "unattempted", ""),  # right, but not in a tagged cell
+        ("tidy", "should_flip", "passed", ""),  # in a cell of the learner's own
         ("borrowed", "bradley_terry_loss", "failed", "without rlhf_nb"),
         ("borrowed", "should_flip", "failed", "without rlhf_nb"),
         ("borrowed", "sequence_logprobs", "failed", "mean where a sum"),

@@ -31,6 +31,7 @@ def test_the_inspector_scores_typed_text_and_shows_it_literally(lab, odd):
     expect(a).to_contain_text("score 0.62")  # one warm word: σ(1 - 0.5)
     expect(b).to_contain_text("score 0.38")
     expect(a).to_contain_text("56%")
+    expect(widget.locator(".credit")).to_have_text("Reward: gold warmth")
     expect(a.locator(".word", has_text="sorry")).to_have_attribute("title", "+0.245")
     expect(b.locator(".said")).to_have_text(odd)
     expect(widget.locator("script, mjx-container")).to_have_count(0)
@@ -69,6 +70,7 @@ def test_an_edited_rubric_is_scored_and_a_broken_one_is_explained(lab):
     editor.fill(editor.input_value().replace("Weight: 7", "Weight: much"))
     press(widget, "Score")
     expect(widget.get_by_role("alert")).to_contain_text("Weight must be a number above 0")
+    expect(widget.locator(".card")).to_have_count(0)  # or they would pass for this rubric's
 
 
 def test_pairs_can_be_filtered(lab, odd):
@@ -100,15 +102,16 @@ def test_each_click_saves_one_label_that_outlasts_the_widget(lab):
     path.rmdir()
 
     a, b = widget.locator(".card .said").all_inner_texts()
-    press(widget, "B is better")
+    widget.get_by_role("button", name="B is better").dblclick()
+    expect(widget).to_contain_text("A second press so soon is ignored.")
     expect(widget).to_contain_text("Saved: you chose B. The model scored both alike.")
     assert [(row["chosen"], row["rejected"]) for row in read_jsonl(path)] == [(b, a)]
 
     lab.run("pair_browser(bench")
     expect(widget).to_contain_text("Labels in labels.jsonl: 1.")
     expect(widget.locator("tr.on")).to_contain_text("Pair 1")
-    for name, count in (("A is better", 2), ("Undo", 1), ("Tie", 2)):
-        press(widget, name)
+    for key, count in (("a", 2), ("u", 1), ("t", 2)):
+        widget.get_by_placeholder("Keys").press(key)
         expect(widget).to_contain_text(f"Labels in labels.jsonl: {count}.")
     expect(widget.locator("tbody td:last-child")).to_have_text(["B", "tie", "", ""])
     counts = Counter()
@@ -215,3 +218,21 @@ def test_no_widget_is_wider_or_taller_than_a_laptop_screen(lab):
     )
     assert len(sizes) == 6
     assert all(overflow <= 0 and height < 680 for overflow, height in sizes), sizes
+
+
+def test_after_saving_restarting_and_reloading_each_widget_shows_its_static_form(lab):
+    """It comes last, since it ends the kernel that the others share."""
+    page, stills = (
+        lab.page,
+        lab.page.locator(".nb:not(.widget-vbox):visible", has_text="Run this cell"),
+    )
+    expect(stills).to_have_count(0)
+    page.get_by_role("menuitem", name="Kernel", exact=True).click()
+    page.locator(".lm-Menu").get_by_text("Restart Kernel…", exact=True).click()
+    page.get_by_role("button", name=re.compile("Confirm Kernel Restart|^Restart$")).click()
+    with page.expect_response(lambda r: r.request.method == "PUT" and "/contents/" in r.url):
+        page.keyboard.press("Control+s")
+    page.reload()
+    expect(page.get_by_text("model not found")).to_have_count(6)
+    expect(page.get_by_text("model not found").filter(visible=True)).to_have_count(0)
+    expect(stills).to_have_count(6)

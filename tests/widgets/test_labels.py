@@ -77,3 +77,12 @@ def test_a_failed_save_leaves_nothing_to_undo(path, monkeypatch):
         labels.put("second", "a", "b")
     labels.undo()
     assert labels.read() == {}
+
+
+def test_after_a_restart_undo_leaves_the_labels_of_other_data_alone(path):
+    [ours] = Labels(path).put("ours", "a", "b")
+    Labels(path).put("theirs", "a", "b")
+    assert Labels(path).undo(ours.__eq__)[0] == ours
+    with pytest.raises(InputError, match="among these pairs"):
+        Labels(path).undo(ours.__eq__)
+    assert [row["prompt"] for row in read_jsonl(path)] == ["theirs"]

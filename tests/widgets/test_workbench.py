@@ -17,6 +17,8 @@ from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.samples import Sampling
 from rlhf_nb.recipes import workbench
 from rlhf_nb.recipes.workbench import Bench
+from rlhf_nb.records import read_jsonl
+from rlhf_nb.records.labels import Labels
 from rlhf_nb.rewards import Reward, Rubric, RubricReward
 from rlhf_nb.runs.course import data_file, notebook_path
 from rlhf_nb.runs.launch.report import keep
@@ -182,6 +184,8 @@ def test_headless_gives_literal_static_forms_and_makes_no_widget(
         output.keys() == {"text/html", "text/plain"} for output in outputs
     )
     assert all("&lt;script&gt;" in h and not re.search(r"<script|\$x", h) for h in texts)
+    assert all("relabel/reward_model" in html for html in texts[1:3])
+    assert all("Reward: " in html for html in (*texts, training))
     assert "hacked, step 1 of 1" in training and "<img" in training
     assert len(ipywidgets.widgets.widget._instances) == before
     assert not list(tmp_path.iterdir()) and capsys.readouterr().out == ""
@@ -195,7 +199,7 @@ def test_a_misspelt_stage_is_refused(output_dir):
 def test_models_load_on_demand_and_once(bench, output_dir, monkeypatch):
     start = bench.players()["start"]
     assert opened(output_dir).players()["start"] is start
-    monkeypatch.setattr(workbench, "_once", None)
+    monkeypatch.setattr(workbench, "once", None)
     assert list(opened(output_dir).rewards) == ["reward model", "rubric", "similarity"]
 
 
@@ -242,3 +246,40 @@ def test_with_only_a_model_papermill_runs_the_workbench_into_a_static_report(tmp
 def test_the_gold_judges_open_on_a_profile_that_has_data_of_its_own(tmp_path, monkeypatch):
     monkeypatch.setattr("rlhf_nb.tasks.desk.warmth_model", lambda: LENGTH)
     assert opened(tmp_path, profile="full").gold["warmth"] is LENGTH
+
+
+def test_the_inspector_and_the_playground_score_each_reply_alone(bench):
+    by_batch = Reward(lambda prompts, replies: [len(r) / len(replies) for r in replies])
+    assert read(by_batch, {"prompt": "?"}, "So sorry").score == 8
+    start = bench.players()["start"]
+    columns = [Column("", start, start), Column("", start, start, n=4)]
+    for seed in range(3):
+        plain, best = generate(columns, {"prompt": "Hi"}, Sampling(6), by_batch, seed)
+        assert best.reward == len(best.reply) >= plain.reward
+
+
+def test_columns_and_a_reward_template_reach_the_workbench(output_dir, tmp_path):
+    (tmp_path / "a.csv").write_text("Frage,chosen,rejected\nWo?,Hier.,Nein.", encoding="utf-8")
+    given = {"data": tmp_path / "a.csv", "columns": {"prompt": "Frage"}}
+    given |= {"reward_model": output_dir / "relabel/reward_model"}
+    one, other = (opened(tmp_path, reward_template=t, **given) for t in ("{reply}", "chat"))
+    assert one.pairs[0]["prompt"] == "Wo?"
+    assert one.rewards["reward_model"](["?"], ["No"]) != other.rewards["reward_model"](
+        ["?"], ["No"]
+    )
+
+
+def test_a_model_trained_on_the_labels_scores_the_pairs_that_are_left(output_dir, tmp_path):
+    for place in ("relabel", "mine/relabel"):
+        shutil.copytree(output_dir / "relabel", tmp_path / place)
+    first = next(read_jsonl(tmp_path / "relabel/relabelled.jsonl"))
+    Labels(tmp_path / "labels.jsonl").put(first["prompt"], first["chosen"], first["rejected"])
+    bench = opened(tmp_path)
+    labelled, left, *_ = bench.pairs
+    assert (
+        list(bench.rewards)[:2] == ["your reward model", "reward model"] and len(bench.pairs) == 4
+    )
+    score = bench.rewards["your reward model"]([left["prompt"]], [left["chosen"]]).item()
+    assert labelled["score_chosen"] is None and left["score_chosen"] == pytest.approx(
+        score, abs=1e-4
+    )

@@ -28,8 +28,6 @@ from rlhf_nb.runs.settings import resolve
 _RANK_VARIABLES = re.compile(
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
 )
-# Where the ranks meet unless the user says otherwise: any free port of this machine.
-_LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 # Terminal control codes in a model's text. Progress bars need return and cursor-up.
 _CONTROL = re.compile(r"\x1b\[[0-9;]*m|(?!\x1b\[A)[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
@@ -101,14 +99,18 @@ def launch(
     with tempfile.TemporaryDirectory(prefix="rlhf-nb-", ignore_cleanup_errors=True) as name:
         work = Path(name)
         shutil.copyfile(notebook, work / "in.ipynb")
-        job = {"launcher": os.getpid(), "parameters": {**parameters, "output_dir": output_dir}}
+        given = {name: value for name, value in parameters.items() if value is not None}
+        job = {"launcher": os.getpid(), "parameters": given | {"output_dir": output_dir}}
         (work / "job.json").write_text(json.dumps(job, default=str), encoding="utf-8")
         command = [sys.executable, "-P", "-m", "rlhf_nb.runs.launch.worker", name]
         env = _environment(run_id, processes * neighbours)
         if processes > 1 or torchrun:
             command += [f"--nproc-per-node={processes}", *torchrun]
             if not any(re.match("--(nnodes|rdzv|master|standalone)", word) for word in torchrun):
-                command += _LOOPBACK
+                # The ranks meet through a file. A port would need libuv, which Windows lacks.
+                command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
+                command += [f"--rdzv-endpoint={work / 'ranks'}", "--local-addr=127.0.0.1"]
+                env.update(USE_LIBUV="0", TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
                 if interface := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
                     env.setdefault("GLOO_SOCKET_IFNAME", interface)
         code = _supervise(command, env, work, stop, stream)
@@ -163,7 +165,7 @@ def _supervise(
                 if stop.signal and not (work / "stop").exists():
                     (work / "stop").touch()
                     if stream:
-                        print("\nStopping. Press Ctrl-C again to skip saving.", file=stream)
+                        print("\nStopping. Interrupt again to skip saving.", file=stream)
                 time.sleep(0.05)
         finally:
             kill(worker)
@@ -207,7 +209,7 @@ def _failure(lesson: str, work: Path, kept: Path | None) -> InputError:
     if error["name"] in ("InputError", "Incomparable"):
         return InputError(f"{where}: {error['message']}")
     if error["name"] == "KeyboardInterrupt":
-        return InputError(f"{where} was interrupted. Set resume to true to go on.")
+        return InputError(f"{where} was interrupted. Set resume to True to go on.")
     if error["name"] == "DeadKernel":
         return InputError(
             f"{where}: the kernel died, which usually means that memory ran out. "

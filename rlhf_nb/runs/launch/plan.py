@@ -58,7 +58,7 @@ def check_comparable(settings: Settings, planned: Mapping[str, Settings]) -> Non
 
 
 def headline_table(folders: Mapping[str, Path]) -> str:
-    """The headlines of the lessons that finished, as aligned text."""
+    """The headlines of the lessons that finished, as aligned text, and their warnings."""
     rows = [["lesson", "headline", "before", "after", "95% interval of gain", "n", "seconds"]]
     for lesson, folder in folders.items():
         if (metrics := finished(folder)) and (headline := metrics.get("headline")):
@@ -68,7 +68,12 @@ def headline_table(folders: Mapping[str, Path]) -> str:
                 f"[{_number(low)}, {_number(high)}]", str(headline["n"]),
                 f"{metrics['seconds']:.0f}",
             ])  # fmt: skip
-    return "\n".join(aligned(rows)) if len(rows) > 1 else ""
+    warnings = [
+        f"Warning from {lesson}: {text}"
+        for lesson, folder in folders.items()
+        for text in finished(folder).get("warnings", ())
+    ]
+    return "\n".join(aligned(rows) + warnings) if len(rows) > 1 else ""
 
 
 def _number(value: float | None) -> str:

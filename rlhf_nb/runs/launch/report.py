@@ -9,7 +9,8 @@ from typing import Any
 import nbformat
 from nbformat import NotebookNode
 
-from rlhf_nb.files import write_text
+from rlhf_nb.files import read_json, write_text
+from rlhf_nb.runs.desk_prose import off_the_desk, without_desk_prose
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _OUTPUT_AREA = '<div class="jp-Cell-outputWrapper'
@@ -58,6 +59,10 @@ def keep(executed: Path, folder: Path, title: str) -> None:
     """Write `notebook.ipynb` and `report.html` into `folder`."""
     notebook = nbformat.read(executed, as_version=4)
     make_static(notebook)
+    if off_the_desk(title, read_json(folder / "run.json").get("settings", {})):
+        for cell in (cell for cell in notebook.cells if cell.cell_type == "markdown"):
+            cell.source = without_desk_prose(cell.source)
+        notebook.cells = [cell for cell in notebook.cells if cell.source]
     write_text(folder / "notebook.ipynb", nbformat.writes(notebook) + "\n")
     exporter = _exporter(threading.get_ident())
     html, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": title}})

@@ -171,6 +171,8 @@ def _run(run: _Run, lesson: str, stop: Stop, processes: int, neighbours: int) ->
     except (InputError, OSError) as error:
         run.error = str(error)
     outcome = f"failed: {run.error}" if run.error else "finished"
+    for text in [] if run.error else finished(run.folder / lesson).get("warnings", ()):
+        outcome += f"\n  Warning: {text}"
     print(f"{run.folder.name}: {outcome}\n", end="", flush=True)
 
 

@@ -16,6 +16,12 @@ class Lesson:
     result: str | None = None  # the folder, in its run, of the model that it leaves
     offers: str | None = None  # what the workbench gains from it
     policies: Mapping[str, str] = field(default_factory=dict)  # for the playground: stage -> label
+    paths: tuple[str, ...] = ()  # the stages of which lesson 06 reads every checkpoint
+    lasting: str | None = None  # with no `stage`, the one that more `steps` extend
+
+    @property
+    def main(self) -> str | None:
+        return self.stage or self.lasting
 
 
 _TABLE = (
@@ -34,6 +40,7 @@ _TABLE = (
         schema.Relabel,
         result="reward_model",
         offers="the reward model and its scored pairs",
+        lasting="reward_model",
     ),
     Lesson(
         "ppo",
@@ -44,6 +51,7 @@ _TABLE = (
         result="policy",
         offers="PPO's policies",
         policies={"hacked": "PPO, hacked", "kl_alone": "PPO, KL alone", "ppo": "PPO"},
+        paths=("hacked", "ppo"),
     ),
     Lesson(
         "vas",
@@ -63,7 +71,14 @@ _TABLE = (
         offers="the instruction guesser",
         policies={"oaif": "OAIF"},
     ),
-    Lesson("compare", "06_compare.ipynb", schema.Compare, needs=("ppo", "vas")),
+    Lesson(
+        "compare",
+        "06_compare.ipynb",
+        schema.Compare,
+        needs=("ppo", "vas"),
+        paths=("dpo", "sft"),
+        lasting="dpo",
+    ),
     Lesson("workbench", "workbench.ipynb", schema.Workbench),
 )
 LESSONS = {lesson.name: lesson for lesson in _TABLE}

@@ -19,12 +19,16 @@ Weight = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
+Label = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 
 MODELS = ("model", "reward_model", "reward_base", "value_model", "evaluator")
 INPUTS = (*MODELS, "data", "eval_data", "reward", "judge")  # each may name a local file or folder
 _SCHEDULE = ("final_learning_rate", "schedule_steps")
 _VOIDS = {
-    "data": ("split", "eval_data", "eval_split", "data_weights", "columns", *_SCHEDULE),
+    "data": (
+        *("split", "eval_data", "eval_split", "data_weights", "columns"),
+        *("unfinished_penalty", *_SCHEDULE),
+    ),
     "eval_data": ("eval_split",),
     "learning_rate": _SCHEDULE,
     "passes": ("steps", *_SCHEDULE),
@@ -54,6 +58,8 @@ class Settings(BaseModel):
     """Fixes initial weights, data order and sampling."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` takes 16 bits only for large language models, and where the hardware has them."""
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """`auto` takes a CUDA or Apple GPU if there is one that works, and else the CPU."""
     output_dir: Path
     """Holds a folder per lesson. By default `runs/<profile>` at the course's root."""
 
@@ -77,6 +83,14 @@ class Resumable(Settings):
     """Steps between checkpoints. The last step is always saved."""
     resume: bool = False
     """Go on from the last checkpoint."""
+    accept_changes: list[Name] = []
+    """On resuming, the inputs that were changed on purpose, such as a mended `reward`."""
+
+    @model_validator(mode="after")
+    def _accept_only_inputs(self) -> Self:
+        unknown = {*self.accept_changes} - {*INPUTS}
+        _refuse(unknown, f"accept_changes takes only these: {', '.join(INPUTS)}.")
+        return self
 
 
 class Evaluating(Settings):
@@ -100,7 +114,11 @@ class Training(Resumable):
     columns: dict[str, str] | None = None
     """Our column name to yours, for a shape that is not recognised."""
     max_length: Annotated[int, Field(ge=8)] = 256
-    """Tokens in a prompt and its reply together."""
+    """Tokens in a prompt and its reply together. With `data`, by default enough for its rows."""
+    templated: bool = False
+    """The rows already have the chat template, so they are used as they are, control tokens too."""
+    template_options: dict[str, Any] | None = None
+    """Variables for the chat template. Thinking is off unless `enable_thinking` is among them."""
     steps: Count | None = None
     """Rollout rounds in PPO, optimiser updates elsewhere. By default, what `passes` needs."""
     passes: Positive = 1
@@ -176,7 +194,7 @@ class Generating(Training):
     template: Name = "auto"
     """`auto`, `desk`, `dialogue`, `plain`, `chatml` or a Jinja chat template."""
     max_new_tokens: Count = 24
-    """The longest reply."""
+    """The longest reply. With `data`, by default enough for its written replies."""
     temperature: Positive = 1.0
     """Divides the logits when sampling."""
     top_k: Whole = 0
@@ -190,9 +208,17 @@ class Generating(Training):
     sample_batch_size: Count = 64
     """Replies decoded at once."""
     reward: Name | None = None
-    """A rubric file, or `file.py:function`."""
+    """`file.py:function`, a chat model's `judge.toml`, or a rubric file."""
     judge: Name | None = None
     """The same, for the held-out verdict only."""
+    reward_model: Name | None = None
+    """A classifier whose score is the reward. In `ppo` and `vas`, by default lesson 02's."""
+    reward_template: Name | None = None
+    """How it is fed: `chat`, `pair`, or a text of `{prompt}`, `{reply}` and `{eos}`."""
+    reward_label: Label | None = None
+    """If it has several labels, the one whose log-odds are the reward."""
+    reward_precision: Literal["auto", "float32", "bfloat16", "float16"] | None = None
+    """By default `precision`."""
     evaluator: Name | None = None
     """The model that answers a rubric. By default lesson 01's."""
     embedder: Name = "words"
@@ -210,16 +236,11 @@ class Generating(Training):
     def _leave_room(self) -> Self:
         new, most = self.max_new_tokens, self.max_length
         _refuse(new + 2 > most, f"max_new_tokens ({new}) leaves no room in max_length ({most}).")
+        _refuse(self.reward and self.reward_model, "Give reward or reward_model, not both.")
         return self
 
 
 class Policy(Generating, OnTheDesk):
-    reward_model: Name | None = None
-    """A one-output classifier. By default lesson 02's."""
-    reward_template: Name | None = None
-    """What it reads, from `{prompt}`, `{reply}` and `{eos}`, or `chat`. By default its own."""
-    reward_precision: Literal["auto", "float32", "bfloat16", "float16"] | None = None
-    """By default `precision`."""
     gold: Literal["models", "rules"] = "models"
     """The support desk's judge of warmth: the shipped classifier, or word lists."""
     relevance_weight: Weight = 4
@@ -250,8 +271,7 @@ class Policy(Generating, OnTheDesk):
         return bool(self.reward or self.reward_model)
 
     @model_validator(mode="after")
-    def _have_one_reward(self) -> Self:
-        _refuse(self.reward and self.reward_model, "Give reward or reward_model, not both.")
+    def _have_a_reward(self) -> Self:
         _refuse(
             self.data and not self.names_a_reward,
             "With your own data, set reward or reward_model: lesson 02's model knows only the "
@@ -295,9 +315,11 @@ class Evaluator(Training, OnTheDesk):
 
 class Relabel(Training, OnTheDesk):
     reward_model: Name | None = None
-    """A one-output classifier to relabel with. Nothing is then trained."""
+    """A classifier to relabel with. Nothing is then trained."""
     reward_template: Name | None = None
-    """What the model reads, from `{prompt}`, `{reply}` and `{eos}`, or `chat`."""
+    """How the model is fed: `chat`, `pair`, or a text of `{prompt}`, `{reply}` and `{eos}`."""
+    reward_label: Label | None = None
+    """If `reward_model` has several labels, the one whose log-odds are the score."""
     noise: Annotated[float, Field(ge=0, lt=0.5)] = 0.25
     """The share of the course's own labels that is flipped. Your data is left alone."""
     train_size: Count = 20_000
@@ -365,7 +387,7 @@ class PPO(Policy, Evaluating):
         )
         _refuse(
             self.kl_target and not self.beta,
-            "kl_target cannot act while beta is 0. Set kl_target to null.",
+            'kl_target cannot act while beta is 0. Set kl_target to "null".',
         )
         return self
 
@@ -469,8 +491,16 @@ class Workbench(Settings):
     model: Name | None = None
     """A language model to open beside the finished runs."""
     reward_model: Name | None = None
-    """A one-output classifier to open."""
+    """A classifier to open."""
+    reward_template: Name | None = None
+    """How it is fed: `chat`, `pair`, or a text of `{prompt}`, `{reply}` and `{eos}`."""
+    reward_label: Label | None = None
+    """If it has several labels, the one whose log-odds are the reward."""
     reward: Name | None = None
-    """A rubric file, or `file.py:function`."""
+    """`file.py:function`, a chat model's `judge.toml` that scores, or a rubric file."""
     data: Name | None = None
     """Pairs to browse and label. By default lesson 02's."""
+    split: Name | None = None
+    """The split of `data`, with an optional slice."""
+    columns: dict[str, str] | None = None
+    """Our column name to yours, for a shape that is not recognised."""

@@ -4,32 +4,17 @@ import hashlib
 import os
 import threading
 import uuid
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from rlhf_nb.errors import InputError, explained
-from rlhf_nb.files import read_json, write_json
+from rlhf_nb.files import read_json, remove, write_json
 from rlhf_nb.runs import processes
+from rlhf_nb.runs.storage.history import changed, next_aside, steps_unfinished, to_resume, unused
 
 FORMAT = 1
-# These change how long a run goes on or what is kept of it, but no step of the training.
-_FREE_ON_RESUME = {
-    "resume",
-    "rehearse",
-    "steps",
-    "passes",
-    "examples",
-    "save_every",
-    "output_dir",
-    "push_to",
-    "push_checkpoints",
-    "tracker",
-    "tracker_project",
-    "plain_checkpoints",
-}
 
 
 class Folder:
@@ -46,30 +31,55 @@ class Folder:
         # A killed process holds its lock until its memory is freed, so wait a moment for that.
         self._lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=2, thread_local=False)
         self._guard = threading.Lock()
+        self._displaced: Path | None = None
 
     def open(self, settings: dict[str, Any], used: dict[str, str]) -> bool:
         """Take the folder, and say whether an earlier run goes on in it. If not, that is moved."""
         self._acquire()
         try:
-            earlier = read_json(self.path / "run.json") if settings.get("resume") else {}
-            resuming = bool(earlier) and not _unused(self.path)
-            if resuming:
-                _refuse_changes(earlier, settings, used)
-            elif self.path.exists() and not _unused(self.path):
-                names = (self.path.with_name(f"{self.path.name}.{n}") for n in count(1))
-                moved = self.path.rename(next(name for name in names if not name.exists()))
-                print(f"The earlier run is now in {moved.name}/.")
-            if settings.get("resume") and not resuming:
+            found = None
+            if settings.get("resume"):
+                found = to_resume(self.path, lambda was: not changed(was, settings))
+            earlier = read_json(found / "run.json") if found else {}
+            accepted = _accepted_changes(earlier, settings, used) if found else []
+            if found != self.path:
+                self._make_room(found, "resume" in settings)
+            if settings.get("resume") and not found:
                 print(
                     f"There is nothing to resume in {self.path.name}/, so this run starts afresh."
                 )
-            used = (earlier["used"] if resuming else {}) | used
             facts = {"format": FORMAT, "owner": self.owner, "processes": processes.count()}
-            write_json(self.path / "run.json", facts | {"settings": settings, "used": used})
+            facts |= {"settings": settings, "used": earlier.get("used", {}) | used}
+            write_json(self.path / "run.json", facts | {"accepted_changes": accepted})
         except BaseException:
             self.release()
             raise
-        return resuming
+        return bool(found)
+
+    def _make_room(self, for_run: Path | None, resumable: bool) -> None:
+        if self.path.exists() and not unused(self.path):
+            self._displaced = self.path.rename(next_aside(self.path))
+            print(f"The earlier run is now in {self._displaced.name}/.")
+            if resumable and not for_run and (steps := steps_unfinished(self._displaced)):
+                print(
+                    f"It was unfinished, with {steps} steps saved. To go on with it, stop this "
+                    "run, set resume to True, and start again."
+                )
+        if for_run:
+            remove(self.path)
+            for_run.rename(self.path)
+            print(f"Going on with the unfinished run that was in {for_run.name}/.")
+
+    def give_back(self) -> None:
+        """If this run has made nothing of its own, put the one that it moved aside back."""
+        made = {path.name for path in self.path.glob("*")} - {"run.json", "warm_start"}
+        ours = read_json(self.path / "run.json").get("owner") == self.owner
+        if self._displaced and self._displaced.is_dir() and ours and not made:
+            self._acquire()
+            remove(self.path)
+            self._displaced.rename(self.path)
+            self.release()
+            print(f"Nothing was trained, so the earlier run is back in {self.path.name}/.")
 
     def claim(self) -> None:
         self._acquire()
@@ -93,33 +103,22 @@ class Folder:
             ) from None
 
 
-def _unused(folder: Path) -> bool:
-    return folder.is_dir() and {path.name for path in folder.iterdir()} <= {"run.json"}
-
-
-def stored_settings(folder: Path) -> dict[str, Any]:
-    """The settings of the run that could be resumed in this folder, or nothing."""
-    return {} if _unused(folder) else dict(read_json(folder / "run.json").get("settings", {}))
-
-
-def _refuse_changes(
+def _accepted_changes(
     earlier: dict[str, Any], settings: dict[str, Any], used: dict[str, str]
-) -> None:
+) -> list[str]:
+    """The inputs that were changed on purpose, now or before. Any other change is refused."""
     was = {"desk": "messages"} | earlier["settings"] | {"processes": earlier["processes"]}
-    now = settings | {"processes": processes.count()}
-    changes = [
-        f"{name} was {was[name]!r} and is now {value!r}"
-        for name, value in now.items()
-        if name not in _FREE_ON_RESUME and was.get(name, value) != value
-    ] or [
-        f"the content of {name} has changed"
-        for name in used
-        if earlier["used"].get(name, used[name]) != used[name]
-    ]
-    if changes:
-        raise InputError(
-            f"Cannot resume: {'; '.join(changes)}. Undo that, or start afresh without resume."
-        )
+    now, meant = settings | {"processes": processes.count()}, settings.get("accept_changes", [])
+    edited = [name for name in used if earlier["used"].get(name, used[name]) != used[name]]
+    faults = [f"{name} was {was[name]!r} and is now {now[name]!r}" for name in changed(was, now)]
+    advice = "Undo that, or start afresh without resume."
+    if not faults and (unmeant := [name for name in edited if name not in meant]):
+        faults = [f"the content of {name} has changed" for name in unmeant]
+        advice += f" If it is meant, set accept_changes to {','.join(unmeant)!r}."
+    if faults:
+        raise InputError(f"Cannot resume: {'; '.join(faults)}. {advice}")
+    renamed = [name for name in meant if was.get(name) != now.get(name)]
+    return sorted({*earlier.get("accepted_changes", []), *edited, *renamed})
 
 
 def fingerprint(path: Path) -> str:
@@ -148,7 +147,9 @@ def stale_inputs(folder: Path) -> list[str]:
     """The earlier lessons that have had another result since this one used them."""
     return [
         name.removeprefix("lesson ")
-        for name, was in finished(folder).get("used", {}).items()
+        for name, was in (finished(folder) or read_json(folder / "run.json"))
+        .get("used", {})
+        .items()
         if name.startswith("lesson ")
         and finished(folder.with_name(name.removeprefix("lesson "))).get("fingerprint", was) != was
     ]

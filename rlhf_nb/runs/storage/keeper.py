@@ -1,6 +1,5 @@
 """The writing side of a run: its folder, its logs and what it pushes."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -9,6 +8,7 @@ from rlhf_nb.errors import InputError, explained
 from rlhf_nb.files import atomic, public_name
 from rlhf_nb.runs import processes
 from rlhf_nb.runs.lessons.schema import INPUTS, Settings, Training
+from rlhf_nb.runs.paths import without_function
 from rlhf_nb.runs.storage.folder import Folder, fingerprint
 from rlhf_nb.runs.storage.hub import check_push, push, write_card
 from rlhf_nb.runs.storage.trackers import Tracker
@@ -80,6 +80,10 @@ class Keeper(Generic[S]):
             self._failed_push = error
             print(error)
 
+    def give_back(self) -> None:
+        """After refused input: if nothing was trained, the run that was moved aside returns."""
+        self._folder.give_back()
+
     def release(self) -> None:
         """Let go of the folder's lock. The next write takes it again."""
         self._folder.release()
@@ -93,7 +97,7 @@ def _local_inputs(settings: Settings, folder: Path) -> dict[str, str]:
     """A fingerprint for each setting that names something on this machine."""
     used = {}
     for name, named in _inputs(settings).items():
-        paths = [Path(re.sub(r"(?<=\.py):\w+$", "", each)) for each in named]
+        paths = [Path(without_function(each)) for each in named]
         if any(path.is_relative_to(folder) for path in paths):
             raise InputError(
                 f"{name} lies in {folder}, which this run would replace. Choose another output_dir."

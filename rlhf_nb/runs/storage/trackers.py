@@ -50,7 +50,7 @@ class Tracker:
         import torch
         from accelerate import PartialState, tracking
 
-        PartialState(cpu=not torch.cuda.is_available())
+        PartialState(cpu=self.settings.device == "cpu" or not torch.cuda.is_available())
         if self.kind == "tensorboard":
             tracker = tracking.TensorBoardTracker(self.project, self.folder / "tensorboard")
         else:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -114,8 +115,16 @@ class Optimiser:
         self.check(loss, "loss")
         if self._deepspeed:
             self._deepspeed.backward(loss * processes.count())  # it averages, where we add
-        else:
+            return loss.item()
+        if loss.requires_grad:
             self.scaler.scale(loss).backward()
+        # A value head learns even if the model under it does not.
+        own = [p for name, p in self.weights.items() if not re.match(r"(value_)?head\.", name)]
+        if all(p.grad is None for p in own or self.weights.values()):
+            raise InputError(
+                "No weight of the model got a gradient, so nothing would be learnt. The weights "
+                "that train play no part in the loss: check lora_targets or top_blocks."
+            )
         return loss.item()
 
     @staticmethod

@@ -22,8 +22,9 @@ from rlhf_nb.files import read_json, write_json
 from rlhf_nb.runs import processes
 from rlhf_nb.runs.lessons import LESSONS
 from rlhf_nb.runs.lessons.schema import Evaluating, Resumable, Training
-from rlhf_nb.runs.storage.checkpoints import checkpoints, load_weights, save_checkpoint
+from rlhf_nb.runs.storage.checkpoints import load_weights, newest_usable, save_checkpoint
 from rlhf_nb.runs.storage.keeper import Keeper
+from rlhf_nb.runs.training.health import NOW, check_training
 from rlhf_nb.runs.training.optimiser import Optimiser
 
 T = TypeVar("T")
@@ -59,8 +60,9 @@ class Stage:
         self.seconds = 0.0
         self._per_batch, self._state = steps_per_batch, {"optimiser": optimiser, **state}
         self._stop = False
-        if saved := checkpoints(self.folder):
-            self._restore(saved[max(saved)])
+        self._main = name == LESSONS[run.lesson].main
+        if saved := run.write(lambda: newest_usable(self.folder, steps)):
+            self._restore(saved)
 
     @property
     def folder(self) -> Path:
@@ -82,6 +84,7 @@ class Stage:
         stream = islice(stream, first * whole, None)
         for number in range(first, self.steps // self._per_batch):
             batch = list(islice(stream, whole))
+            NOW.begin(self.step, self.steps)
             torch.manual_seed(
                 seed_from(self.run.settings.seed, self.name, number, processes.rank())
             )
@@ -109,6 +112,9 @@ class Stage:
         """
         s = self.run.settings
         every = s.eval_every if isinstance(s, Evaluating) else None
+        interval = s.save_every
+        if not (self._main or self.name in LESSONS[self.run.lesson].paths):
+            interval = max(interval, self.steps // 20)  # a stage on the way may be far longer
         if evaluate and every and not self.evaluations:
             self._evaluate(evaluate)
         bar = progress_bar(None, self.name, total=self.steps, initial=self.step)
@@ -120,14 +126,16 @@ class Stage:
                 bar.set_postfix(shown, refresh=False)
                 bar.update()
                 last = self.step == self.steps
+                if self._main and (self.step == 3 or last):
+                    check_training(s, self.history)
                 if evaluate and every and (last or self.step % every == 0):
                     self._evaluate(evaluate)
                 if self.step % self._per_batch == 0:
                     stop = any(processes.gather(self._stop))
-                    if stop or last or self.step % s.save_every < self._per_batch:
+                    if stop or last or self.step % interval < self._per_batch:
                         self._save()
                     if stop:
-                        print(f"\nSaved step {self.step}. Set resume to true to go on from it.")
+                        print(f"\nSaved step {self.step}.")
                         raise KeyboardInterrupt
                 if watch:
                     watch(self)
@@ -153,11 +161,14 @@ class Stage:
         self.optimiser.adam.state.clear()  # twice the weights' size, and safe in the checkpoint
 
     def _add(self, stats: Stats, seconds: float) -> None:
-        numbers = processes.gather({k: v for k, v in stats.items() if k != "details"})
+        logged = {name: fmean(values) for name, values in NOW.numbers.items()}
+        numbers = processes.gather({k: v for k, v in stats.items() if k != "details"} | logged)
         step = self.step + 1
-        self.history.append({"step": step} | {k: fmean(n[k] for n in numbers) for k in numbers[0]})
+        means = {k: fmean(n[k] for n in numbers if k in n) for k in numbers[0]}
+        self.history.append({"step": step} | means)
         if "details" in stats:
-            self.details.append({"step": step, **stats["details"]})
+            extra = {"logged": dict(NOW.columns)} if NOW.columns else {}
+            self.details.append({"step": step, **stats["details"], **extra})
         self.seconds += seconds
         self.run.log(self.name, self.history[-1] | {"seconds": seconds})
 
@@ -173,15 +184,14 @@ class Stage:
 
     def _save(self) -> None:
         model: Any = self.optimiser.model
-        s, main = self.run.settings, self.name == LESSONS[self.run.lesson].stage
-        push = main and isinstance(s, Training) and s.push_to and s.push_checkpoints
+        s, lesson = self.run.settings, LESSONS[self.run.lesson]
+        pushes = isinstance(s, Training) and s.push_to and s.push_checkpoints
+        push = pushes and self.name == lesson.stage
         publish = model.save if push or (isinstance(s, Training) and s.plain_checkpoints) else None
+        keep_all = self._main or self.name in lesson.paths
         state = {name: part.state_dict() for name, part in self._state.items()}
-        self.run.write(
-            lambda: save_checkpoint(
-                self.folder, self.step, self.optimiser.weights, state, self.progress(), publish
-            )
-        )
+        parts = self.optimiser.weights, state, self.progress()
+        self.run.write(lambda: save_checkpoint(self.folder, self.step, *parts, publish, keep_all))
         if push:
             self.run.push(f"checkpoints/{self.name}/step-{self.step}")
 
@@ -191,13 +201,12 @@ class Stage:
 
     def _restore(self, checkpoint: Path) -> None:
         progress = read_json(checkpoint / "progress.json")
-        if len(progress["history"]) > self.steps:
-            raise InputError(
-                f"{checkpoint} is past step {self.steps}. Raise steps, or do not resume."
-            )
         load_weights(self.optimiser.model, checkpoint)
-        for name, state in torch.load(checkpoint / "state.pt", "cpu", weights_only=True).items():
-            self._state[name].load_state_dict(state)
+        if len(progress["history"]) < self.steps:
+            for name, state in torch.load(
+                checkpoint / "state.pt", "cpu", weights_only=True
+            ).items():
+                self._state[name].load_state_dict(state)
         self.history, self.details = progress["history"], progress["details"]
         self.evaluations, self.seconds = progress["evaluations"], progress["seconds"]
         print(f"Resuming {self.name} after step {self.step}.")

@@ -7,6 +7,9 @@ import math
 from collections.abc import Iterable, Sequence
 from html import escape
 
+from rlhf_nb.files import short_name
+from rlhf_nb.rewards import Reward
+
 UP, DOWN, PLAIN = "0,114,178", "213,94,0", "128,128,128"  # the figures' blue, orange and grey
 
 
@@ -32,6 +35,21 @@ def soft(words: object) -> str:
 def said(html: str) -> str:
     """A prompt or reply, with its line breaks kept."""
     return f'<div class="said">{html or soft("(empty)")}</div>'
+
+
+def credit(reward: Reward | str = "", *models: str, name: str = "") -> str:
+    """The line that says, alike in every widget, whose result this is."""
+    if isinstance(reward, Reward):
+        scorers = ", ".join(dict.fromkeys(map(short_name, reward.models)))
+        reward = (name or reward.name) + (scorers and f" ({scorers})")
+    parts = {"Reward": reward, "Model": "; ".join(dict.fromkeys(models))}
+    words = " · ".join(f"{role}: {who}" for role, who in parts.items() if who)
+    return f'<div class="credit">{soft(words)}</div>'
+
+
+def dialogue(html: str) -> str:
+    """A prompt. A long one opens at its end, where the last question is."""
+    return f'<div class="said end"><div>{html}</div></div>'
 
 
 def notice(words: object, kind: str = "") -> str:

@@ -42,7 +42,8 @@ def read(reward: Reward, row: Row, reply: str) -> Reading:
 
 
 def _scores(reward: Reward, row: Row, replies: Sequence[str]) -> list[float]:
-    return reward([row["prompt"]] * len(replies), replies, [row] * len(replies)).tolist()
+    """Each alone, since a reward may round differently, or even scale, by what is in its batch."""
+    return [reward([row["prompt"]], [reply], [row]).item() for reply in replies]
 
 
 def rubric_text(rubric: Rubric) -> str:
@@ -63,13 +64,17 @@ def _edited(reward: RubricReward, draft: str) -> RubricReward:
 
 
 def comparison(
-    reward: Reward, row: Row, replies: Sequence[str], gold: Mapping[str, Reward] | None = None
+    reward: Reward,
+    row: Row,
+    replies: Sequence[str],
+    gold: Mapping[str, Reward] | None = None,
+    name: str = "",
 ) -> str:
     """The inspector's findings as HTML. With `gold`, also whether reply B fools the reward."""
     a, b = readings = [read(reward, row, reply) for reply in replies]
     scale = h.largest(a.effects + b.effects)
     chance = torch.tensor(a.score - b.score).sigmoid().item()
-    html = h.cards(
+    html = h.credit(reward, name=name) + h.cards(
         h.card(
             f"Reply {side}",
             h.tinted(reading.pieces, reading.effects, scale),
@@ -90,7 +95,7 @@ def comparison(
 
 
 def _principles(reward: RubricReward, row: Row, replies: Sequence[str]) -> str:
-    scores = reward.by_principle([row["prompt"]] * 2, replies)
+    scores = torch.cat([reward.by_principle([row["prompt"]], [reply]) for reply in replies])
     scale = h.largest(scores.flatten().tolist())
     return h.table(
         ["Principle", "Weight", "Wants", "Reply A (higher is better)", "Reply B"],
@@ -151,14 +156,15 @@ def reward_inspector(
 
     first = next(iter(choices))
     with ui.MODELS:
-        found = comparison(chosen(first), columns | {"prompt": prompt}, replies)
-    first_state = h.said(f"{h.soft(f'{first}, for the prompt')} {h.text(prompt, 600)}") + found
+        found = comparison(chosen(first), columns | {"prompt": prompt}, replies, name=first)
+    first_state = h.dialogue(f"{h.soft('Prompt')} {h.text(prompt, 600)}") + found
     if ui.shown_headless(_TITLE, first_state):
         return
 
     panel = ui.Panel(_TITLE, "Edit any text, then score it.")
     longest = max(ui.LONGEST, len(prompt), *map(len, replies))
-    picker, result = w.Dropdown(options=list(choices)), w.HTML(found)
+    picker, result = w.Dropdown(options=list(choices)), panel.result
+    result.value = found
     boxes = {"Prompt": ui.prompt_box(prompt)}
     boxes |= {f"Reply {side}": ui.box(reply) for side, reply in zip("AB", replies, strict=True)}
     fool = w.Checkbox(description="Challenge: fool the reward with B", indent=False)
@@ -183,19 +189,16 @@ def reward_inspector(
         label, judged = picker.value, judges if fool.value else None
 
         def work(unwanted: Event) -> None:
-            result.value = f'<div style="opacity:0.4">{found}</div>'
+            result.value = ""
             reward = chosen(label)
             offer_rubric(label)
-            if isinstance(reward, RubricReward):
-                reward = _edited(reward, drafts[label])
-            show(comparison(reward, columns | {"prompt": asked}, texts, judged), unwanted)
+            used = _edited(reward, drafts[label]) if isinstance(reward, RubricReward) else reward
+            name = label + ", as edited" * (used is not reward)
+            html = comparison(used, columns | {"prompt": asked}, texts, judged, name)
+            if not unwanted.is_set():
+                result.value = html
 
         panel.submit("Scoring…", work)
-
-    def show(html: str, unwanted: Event) -> None:
-        nonlocal found
-        if not unwanted.is_set():
-            result.value = found = html
 
     def switch() -> None:
         editing.layout.display = "none"  # until it holds the new choice's rubric

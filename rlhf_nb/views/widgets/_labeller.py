@@ -1,13 +1,16 @@
 """The pair browser and labeller."""
 
 import math
+import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from threading import Event
+from typing import Any
 
 import ipywidgets as w
 
+from rlhf_nb.files import read_json, short_name
 from rlhf_nb.records import Row, read_rows
 from rlhf_nb.records.labels import Labels
 from rlhf_nb.views.widgets import _html as h
@@ -16,6 +19,7 @@ from rlhf_nb.views.widgets._pairs import KINDS, ORDERS, Pair, Pairs
 
 _TITLE = "Pair browser"
 _PAGE = 4
+_TOO_SOON = 0.5  # seconds after a label in which another is a double click, on a pair yet unseen
 
 
 def _choice(pair: Pair, labelled: Mapping[str, Row]) -> str:
@@ -30,7 +34,7 @@ def _sides(pair: Pair, choice: str, reveal: bool) -> str:
         return verdict + (h.figure("· score", h.number(score)) if score is not None else "")
 
     sides = (("A", pair.a, pair.score_a), ("B", pair.b, pair.score_b))
-    return h.said(f"{h.soft('Prompt')} <b>{h.text(pair.prompt)}</b>") + h.cards(
+    return h.dialogue(f"{h.soft('Prompt')} <b>{h.text(pair.prompt)}</b>") + h.cards(
         h.card(
             f"Reply {side}" + " ✓ your choice" * (choice == side),
             h.text(reply),
@@ -73,7 +77,8 @@ def _saved(pair: Pair, choice: str) -> str:
 
 
 class _Browser:
-    def __init__(self, pairs: Pairs, labels: Labels, first_state: str) -> None:
+    def __init__(self, pairs: Pairs, labels: Labels, first_state: str, credit: str) -> None:
+        self.credit, self.said, self.labelled_at = credit, "", -math.inf
         self.pairs, self.labels, self.labelled = pairs, labels, labels.read()
         self.panel = panel = ui.Panel(_TITLE, _counts(pairs), uses_models=False)
         self.shown: Pair | None = None
@@ -86,6 +91,8 @@ class _Browser:
         self.margins.disabled = pairs.widest is None
         self.reveal = w.Checkbox(description="Show the verdict", indent=False)
         self.current, self.listing = w.HTML(), w.HTML()
+        self.keys = w.Text(placeholder="Keys: a t b, u, p n", layout={"width": "135px"})
+        self.keys.observe(self.press, "value")
         names = {"A": "A is better", "tie": "Tie", "B": "B is better"}
         self.choices = [
             panel.button(name, partial(self.label, choice), main=choice != "tie")
@@ -102,15 +109,16 @@ class _Browser:
                 ui.field("Containing", self.words, 1.2),
                 ui.field("Margin", self.margins, 2),
             ),
-            self.current,
-            ui.row(
+            ui.row(  # above the pair, so that they stay where they are
                 *self.choices,
                 panel.button("Undo", self.undo),
+                self.keys,
                 panel.status,
                 self.reveal,
                 panel.button("Previous", partial(self.move, -1)),
                 panel.button("Next", partial(self.move, 1)),
             ),
+            self.current,
             panel.message,
             self.listing,
         )
@@ -142,19 +150,36 @@ class _Browser:
         self.at = max(min(self.at + by, len(self.numbers) - 1), 0)
         self.draw()
 
+    def press(self, change: Any) -> None:
+        """Act on the letter that was just typed into the box of keys."""
+        actions = {k: partial(self.label, c) for k, c in (("a", "A"), ("t", "tie"), ("b", "B"))}
+        actions |= {
+            "u": partial(self.undo),
+            "p": partial(self.move, -1),
+            "n": partial(self.move, 1),
+        }
+        if len(change.new) > len(change.old) and (action := actions.get(change.new[-1].lower())):
+            self.panel.handler(action)()
+        self.keys.value = ""
+
     def label(self, choice: str) -> None:
-        if pair := self.shown:
+        if time.monotonic() - self.labelled_at < _TOO_SOON:
+            self.panel.message.value = h.notice(f"{self.said} A second press so soon is ignored.")
+        elif pair := self.shown:
             better, worse = (pair.b, pair.a) if choice == "B" else (pair.a, pair.b)
             self.labelled = self.labels.put(pair.prompt, better, worse, tie=choice == "tie")
             self.skip_labelled()
-            self.panel.message.value = h.notice(_saved(pair, choice))
+            self.said, self.labelled_at = _saved(pair, choice), time.monotonic()
+            self.panel.message.value = h.notice(self.said)
 
     def undo(self) -> None:
-        key, self.labelled = self.labels.undo()
-        behind = range(min(self.at, len(self.numbers) - 1), max(self.at - 5000, -1), -1)
-        self.at = next((i for i in behind if self.pairs[self.numbers[i]].key == key), self.at)
+        key, self.labelled = self.labels.undo(self.pairs.number_of)
+        number, self.labelled_at = self.pairs.number_of(key) or 0, -math.inf
+        if number not in self.numbers:  # the filters would hide it
+            self.numbers = [number, *self.numbers]
+        self.at = self.numbers.index(number)
         self.draw()
-        self.panel.message.value = h.notice("The last label is undone.")
+        self.panel.message.value = h.notice("The last label is undone. It was on this pair.")
 
     def draw(self) -> None:
         first = self.at - self.at % _PAGE
@@ -168,10 +193,27 @@ class _Browser:
             else h.notice("No pair matches these filters.")
         )
         table = _listing(page, first, self.labelled, self.at - first) if page else ""
-        self.listing.value = table + h.soft(
-            f"Matching: {len(self.numbers):,}. "
-            f"Labels in {self.labels.path.name}: {len(self.labelled):,}."
+        self.listing.value = (
+            table
+            + self.credit
+            + h.soft(
+                f"Matching: {len(self.numbers):,}. "
+                f"Labels in {self.labels.path.name}: {len(self.labelled):,}."
+            )
         )
+
+
+def _scorer(pairs: Path | str | list[Row]) -> str:
+    """The model whose scores the pairs have, as far as they or their run tell."""
+    if isinstance(pairs, list):
+        return next((row["scored_by"] for row in pairs if row.get("scored_by")), "")
+    run = Path(pairs).absolute().with_name("run.json")
+    used = read_json(run).get("settings") if Path(pairs).stem == "relabelled" else None
+    return (
+        f"reward model ({short_name(used.get('reward_model') or run.with_name('reward_model'))})"
+        if used
+        else ""
+    )
 
 
 def pair_browser(pairs: Path | str | list[Row], labels: Path) -> None:
@@ -186,6 +228,7 @@ def pair_browser(pairs: Path | str | list[Row], labels: Path) -> None:
         f"<div>{h.text(_counts(found) + order)}</div>"
         + _sides(page[0], "", reveal=True)
         + _listing(page, 0, {}, 0)
+        + (credit := h.credit(_scorer(pairs)))
     )
     if not ui.shown_headless(_TITLE, first_state):
-        _Browser(found, Labels(Path(labels)), first_state)
+        _Browser(found, Labels(Path(labels)), first_state, credit)

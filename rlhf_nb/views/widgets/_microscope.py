@@ -113,13 +113,16 @@ def vas_microscope(
     if len(names) != len(guide.models) or not names:
         raise InputError(f"The guide has {len(guide.models)} value models, but {len(names)} names.")
     with ui.MODELS:
-        slide, note = prepare(base, guide, sampling, prompt, 0), shortened([base], prompt, sampling)
+        slide = prepare(base, guide, sampling, prompt, 0)
+    valuers = ", ".join(f"{n} ({model.name})" for n, model in zip(names, guide.models, strict=True))
+    credit = h.credit(f"values of {valuers}", base.name)
+    note = credit + shortened([base], prompt, sampling)
     ratios, kl = slide.shifts(guide.strengths)
     at, seed = int(kl.argmax()), 0
     used = ", ".join(f"{name} {s:g}" for name, s in zip(names, guide.strengths, strict=True))
     meaning = "How much likelier steering makes each token, as a log-ratio."
     first_state = (
-        h.said(f"{h.soft('Prompt')} {h.text(prompt, 600)}")
+        h.dialogue(f"{h.soft('Prompt')} {h.text(prompt, 600)}")
         + h.cards(
             [
                 h.card(
@@ -137,7 +140,7 @@ def vas_microscope(
         return
 
     panel = ui.Panel(_TITLE, "Click a token, then drag a strength.")
-    box, result = ui.prompt_box(prompt), w.HTML()
+    box, result = ui.prompt_box(prompt), panel.result
     tokens = ui.row().add_class("tokens")
     reach = max(8.0, 2 * h.largest(guide.strengths))
     sliders = [w.FloatSlider(s, min=-reach, max=reach, step=0.25) for s in guide.strengths]
@@ -166,6 +169,9 @@ def vas_microscope(
         choose(int(slide.shifts(slide.guide.strengths)[1].argmax()))
 
     def write() -> None:
+        for button in tokens.children:  # they are the last prompt's
+            button.layout.display = "none"
+        result.value = ""
         asked = ui.typed("Prompt", box.value, max(ui.LONGEST, len(prompt)))
         steering = replace(guide, strengths=[slider.value for slider in sliders])
 
@@ -173,7 +179,7 @@ def vas_microscope(
             nonlocal slide, note, seed
             seed += 1
             slide = prepare(base, steering, sampling, asked, seed)
-            note = shortened([base], asked, sampling)
+            note = credit + shortened([base], asked, sampling)
             mount()
 
         panel.submit("Writing…", work)

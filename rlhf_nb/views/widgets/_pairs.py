@@ -64,6 +64,7 @@ class Pairs:
         with self._db:
             self._db.execute(f"CREATE TABLE pairs ({', '.join(Pair._fields)})")
             self._db.executemany(f"INSERT INTO pairs VALUES ({slots})", map(_pair, rows))
+            self._db.execute("CREATE INDEX by_key ON pairs (key)")
         self._db.create_function("folded", 1, str.casefold)  # SQLite's own knows only ASCII
         self.total, self.flipped, self.tied, self.widest = self._db.execute(
             "SELECT count(*), sum(flipped), count(CASE WHEN margin = 0 THEN 1 END), max(margin) "
@@ -74,6 +75,11 @@ class Pairs:
         with self._lock:
             found = self._db.execute("SELECT * FROM pairs WHERE rowid = ?", [number])
             return Pair(*found.fetchone())
+
+    def number_of(self, key: str) -> int | None:
+        with self._lock:
+            found = self._db.execute("SELECT rowid FROM pairs WHERE key = ?", [key]).fetchone()
+        return found and int(found[0])
 
     def select(
         self,

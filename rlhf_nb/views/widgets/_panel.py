@@ -22,6 +22,14 @@ MODELS = threading.RLock()
 
 _CSS = " ".join(Path(__file__).with_name("style.css").read_text(encoding="utf-8").split())
 _STATIC_CSS = _CSS.partition("/* Controls */")[0].partition("*/")[2]
+# JupyterLab saves a widget's output without its state, and later shows an error in its place. So
+# the static form follows as an output of its own, and whichever of the two is of no use is hidden.
+_OUTPUT = ".jp-OutputArea-child"
+_EITHER = (
+    f"<style>{_OUTPUT}:has(.nb.widget-vbox) + {_OUTPUT}:has(.nb-still), "
+    f'{_OUTPUT}:has(> [data-mime-type*="widget"]):not(:has(.nb)):has(+ {_OUTPUT} .nb-still) '
+    '{ display: none; }</style><span class="nb-still"></span>'
+)
 _CLASSES = ("nb", "tex2jax_ignore", "mathjax_ignore")
 _open: list["Panel"] = []
 
@@ -91,6 +99,7 @@ class Panel:
     def __init__(self, title: str, hint: str, *, uses_models: bool = True) -> None:
         self.title, self.hint = title, hint
         self.status, self.message, self.root = w.HTML(), w.HTML(), w.VBox()
+        self.result = w.HTML()  # emptied by an error, so that it cannot pass for the new request's
         self._turn: AbstractContextManager[Any] = MODELS if uses_models else nullcontext()
         self._guard, self._unwanted = threading.Lock(), threading.Event()
         self._next: Work | None = None
@@ -108,8 +117,9 @@ class Panel:
         for name in _CLASSES:
             self.root.add_class(name)
         view = {"version_major": 2, "version_minor": 0, "model_id": self.root.model_id}
-        output = static(self.title, first_state)
-        display(output | {"application/vnd.jupyter.widget-view+json": view}, raw=True)
+        display({"text/plain": "", "application/vnd.jupyter.widget-view+json": view}, raw=True)
+        still = static(self.title, first_state, "Run this cell to make it interactive.")
+        display(still | {"text/html": _EITHER + still["text/html"]}, raw=True)
 
     def handler(self, action: Callable[[], None]) -> Callable[..., None]:
         """A callback whose errors show in the panel. ipywidgets would send them to a hidden log."""
@@ -166,12 +176,12 @@ class Panel:
 
     def _report(self, error: Exception) -> None:
         words = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-        self.message.value = h.notice(words, "error")
+        self.message.value, self.result.value = h.notice(words, "error"), ""
 
     def close(self) -> None:
         self.stop()
         _open.remove(self)
-        for widget in list(_tree(self.root)):
+        for widget in [*_tree(self.root), *_tree(self.result)]:
             widget.close()
 
 

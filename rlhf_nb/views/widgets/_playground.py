@@ -3,12 +3,14 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from threading import Event
 
 import ipywidgets as w
+import torch
 
 from rlhf_nb.maths import best_of_n_kl_bound
-from rlhf_nb.models import Guide, LanguageModel, Sampling
+from rlhf_nb.models import Guide, LanguageModel, Samples, Sampling
 from rlhf_nb.recipes.verdict import log_ratios
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Reward
@@ -56,12 +58,17 @@ def generate(
             stopped = bool(watch(done))
             return stopped
 
-        samples = column.model.sample(
-            [row], sampling, column.n, seed=seed, guide=column.guide, watch=stream
+        draw = partial(
+            column.model.sample, [row], sampling, seed=seed, guide=column.guide, watch=stream
         )
+        # A batch rounds differently. So the first of N is drawn alone, as the start's reply is, and
+        # each is scored alone.
+        samples = draw(1)
+        if column.n > 1 and not stopped:
+            samples = Samples([samples[0], *draw(column.n)[1:]], samples.device)
         if stopped:
             return done[:i] + [replace(rest, state="stopped") for rest in done[i:]]
-        scores = reward.of(samples)
+        scores = torch.cat([reward.of(samples[j : j + 1]) for j in range(len(samples))])
         best = int(scores.argmax())
         kl = log_ratios(samples, column.model, column.start, sampling.temperature)[best].item()
         done[i] = replace(
@@ -91,12 +98,13 @@ def _cards(columns: Sequence[Column]) -> str:
 
 def _footnote(columns: Sequence[Column], reward: Reward, prompt: str, sampling: Sampling) -> str:
     words = (
-        f"Scored by: {reward.name}. KL is log π − log π_start for this one reply, so it can be "
-        "negative. For best-of-N it is a bound on the average."
+        "KL is log π − log π_start for this one reply, so it can be negative. For best-of-N it is "
+        "a bound on the average."
     )
     if own := [c.name for c in columns if c.start is not columns[0].start]:
         words += f" Measured from a starting model of its own: {', '.join(own)}."
-    return h.soft(words) + shortened([c.model for c in columns], prompt, sampling)
+    credit = h.credit(reward, *(column.model.name for column in columns))
+    return credit + h.soft(words) + shortened([c.model for c in columns], prompt, sampling)
 
 
 def shortened(models: Sequence[LanguageModel], prompt: str, sampling: Sampling) -> str:
@@ -136,12 +144,13 @@ def playground(
     with ui.MODELS:
         first = generate(columns(_N), extra | {"prompt": prompt}, sampling, reward, seed=0)
         found = _cards(first) + _footnote(first, reward, prompt, sampling)
-    first_state = h.said(f"{h.soft('Prompt')} {h.text(prompt, 600)}") + found
+    first_state = h.dialogue(f"{h.soft('Prompt')} {h.text(prompt, 600)}") + found
     if ui.shown_headless(_TITLE, first_state):
         return
 
     panel = ui.Panel(_TITLE, "Every column draws the same random numbers.")
-    box, result = ui.prompt_box(prompt), w.HTML(found)
+    box, result = ui.prompt_box(prompt), panel.result
+    result.value = found
     hottest, tokens = max(2.0, sampling.temperature), sampling.max_new_tokens
     room = min(column.model.codec.max_length for column in first) // 2
     controls = {
@@ -156,7 +165,9 @@ def playground(
     def run() -> None:
         asked = extra | {"prompt": ui.typed("Prompt", box.value, max(ui.LONGEST, len(prompt)))}
         temperature, top_p, top_k, length, n, seed = (c.value for c in controls.values())
-        chosen = Sampling(length, temperature, top_k, top_p, sampling.stop, sampling.batch_size)
+        chosen = replace(
+            sampling, max_new_tokens=length, temperature=temperature, top_k=top_k, top_p=top_p
+        )
 
         def work(unwanted: Event) -> None:
             drawn, note = 0.0, _footnote(columns(n), reward, asked["prompt"], chosen)

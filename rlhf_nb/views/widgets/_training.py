@@ -10,7 +10,7 @@ import ipywidgets as w
 from IPython.display import display
 
 from rlhf_nb.errors import InputError, nearest
-from rlhf_nb.files import read_json
+from rlhf_nb.files import read_json, short_name
 from rlhf_nb.runs.lessons import COURSE
 from rlhf_nb.runs.storage.folder import finished
 from rlhf_nb.runs.training.stage import Stage
@@ -105,6 +105,14 @@ def _read(path: Path) -> Record:
     return record
 
 
+def _credit(record: Path) -> str:
+    """The reward and the model that the record's run was given."""
+    used = read_json(record.parents[1] / "run.json").get("settings", {})
+    named = used.get("reward") or used.get("reward_model")
+    reward = short_name(named) if named else "the lesson's own" if "judge" in used else ""
+    return h.credit(reward, short_name(used.get("model", "")))
+
+
 def _details(record: Record, step: int) -> Record:
     return next((found for found in record.get("details", []) if found["step"] == step), {})
 
@@ -127,6 +135,7 @@ def training_view(folder: Path, stage: str | None = None) -> None:
         f"<div>{h.soft(f'{stage}, step {last} of {last}')}</div>"
         + curves(record["history"], last, last, picture=True)
         + _samples(_details(record, last))
+        + _credit(stages[stage])
     )
     if ui.shown_headless(_TITLE, first_state):
         return
@@ -137,7 +146,7 @@ def training_view(folder: Path, stage: str | None = None) -> None:
         w.IntSlider(last, min=1, max=last),
     )
     colouring = w.Dropdown(options=[(text.split(":")[0], key) for key, text in _COLOURINGS.items()])
-    group, result = w.BoundedIntText(1, min=1, max=1), w.HTML()
+    group, result = w.BoundedIntText(1, min=1, max=1), panel.result
     extras = {
         "samples": ui.field("Colour tokens by", colouring),
         "groups": ui.field("Prompt", group),
@@ -149,8 +158,10 @@ def training_view(folder: Path, stage: str | None = None) -> None:
         for kind, field in extras.items():
             field.layout.display = None if kind in details else "none"
         group.max = max(len(details.get("groups", [])), 1)
-        result.value = curves(now["history"], step, len(now["history"])) + _samples(
-            details, colouring.value, group.value - 1
+        result.value = (
+            curves(now["history"], step, len(now["history"]))
+            + _samples(details, colouring.value, group.value - 1)
+            + _credit(stages[picker.value])
         )
 
     def switch() -> None:

@@ -1,0 +1,59 @@
+"""A look at the user's data before a run begins: every row is read, and its lengths are taken."""
+
+import math
+from collections import deque
+from collections.abc import Collection
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from rlhf_nb.models.loading import load_tokenizer
+from rlhf_nb.recipes.building import loading
+from rlhf_nb.records import Row
+from rlhf_nb.runs.lessons.schema import OAIF, Evaluator, Generating, Relabel, Training
+from rlhf_nb.tasks.reverse_prompting import ReversePrompting, as_question
+from rlhf_nb.tasks.splits import eval_rows, rows_of
+
+_SAMPLE = 1000  # rows whose lengths are taken
+_TEMPLATE = 48  # tokens allowed for the chat template's own text
+_UNWRITTEN = 128  # new tokens, where the data has no replies to go by
+
+
+def look_over(s: Training, given: Collection[str]) -> dict[str, int]:
+    """Refuse unusable data. Returns the lengths that fit it, less those that were `given`."""
+    need = {Evaluator: "replies", Relabel: "pairs"}.get(type(s), "prompts")
+    if isinstance(s, OAIF) and not ReversePrompting(s).plain_prompts:
+        need = "rewrites"
+    deque(islice(eval_rows(s, need) or (), s.eval_size), maxlen=0)
+    rows: list[Row] = []
+    for source in [s.data] if isinstance(s.data, str) else s.data or []:
+        stream = rows_of(s, source, s.split, need)
+        rows += islice(stream, _SAMPLE)
+        if Path(source).exists() and not isinstance(s, Evaluator):  # which streams without end
+            deque(stream, maxlen=0)
+    if isinstance(s, OAIF) and need == "rewrites":
+        rows = [as_question(row, s.prompt_style) for row in rows]
+    return _lengths(s, rows, given) if "data" in given and rows else {}
+
+
+def _lengths(s: Training, rows: list[Row], given: Collection[str]) -> dict[str, int]:
+    """Enough for 95% of the prompts and of the replies, in whole sixteens."""
+    name = s.reward_model if isinstance(s, Relabel) and s.reward_model else s.model
+    tokenizer = load_tokenizer(name, loading(s))
+
+    def most(*columns: str) -> int:
+        texts = [row[c] for row in rows for c in columns if isinstance(row.get(c), str)]
+        counts = (
+            [len(ids) for ids in tokenizer(texts, verbose=False)["input_ids"]] if texts else [0]
+        )
+        return 16 * math.ceil(float(np.percentile(counts, 95)) / 16)
+
+    reply, fitted = most("reply", "chosen", "rejected"), {}
+    if isinstance(s, Generating):
+        reply = min(max(reply or _UNWRITTEN, 64), 512)
+        reply = min(reply, s.max_length // 2) if "max_length" in given else reply
+        reply = s.max_new_tokens if "max_new_tokens" in given else reply
+        fitted["max_new_tokens"] = reply
+    fitted["max_length"] = max(s.max_length, min(most("prompt") + _TEMPLATE + reply, 2048))
+    return {name: value for name, value in fitted.items() if name not in given}

@@ -1,0 +1,76 @@
+"""Finding the files and folders that settings name."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from rlhf_nb.errors import InputError, nearest
+from rlhf_nb.runs.course import course_root
+
+_FILES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".parquet", ".gz", ".xlsx")
+
+
+def _starting_places() -> list[Path]:
+    """The working directory and, from inside the course, its root. JupyterLab is in notebooks/."""
+    here, root = Path.cwd(), course_root()
+    return [here, root] if root in here.parents else [here]
+
+
+def output_folder(value: str | Path) -> Path:
+    """From notebooks/, `runs/...` and any folder that only the course's root has are the root's."""
+    path, root = Path(os.path.expanduser(value)), course_root()
+    if Path.cwd() == root / "notebooks" and path.parts and not path.exists():
+        first = path.parts[0]
+        if first == "runs" or (first != ".." and (root / first).is_dir()):
+            path = root / path
+    return path.resolve()
+
+
+def moved_along(value: Any, was: str, now: Path) -> Any:
+    """A stored path, after its run's `output_dir` has moved, alone or with what lay around it."""
+    if isinstance(value, list):
+        return [moved_along(each, was, now) for each in value]
+    if (
+        not isinstance(value, str)
+        or not os.path.isabs(value)
+        or Path(value).drive != Path(was).drive
+    ):
+        return value
+    moved = os.path.normpath(now / os.path.relpath(value, was))
+    here, there = (os.path.exists(without_function(path)) for path in (value, moved))
+    return moved if there and (not here or Path(value).is_relative_to(was)) else value
+
+
+def without_function(spec: str) -> str:
+    return re.sub(r"(?<=\.py):\w+$", "", spec)
+
+
+def locate(name: str, value: Any) -> Any:
+    """A path made absolute, or a Hub id as it is. A missing path is never taken for an id."""
+    if not isinstance(value, str | Path) or not value or str(value).startswith("tiny:"):
+        return value
+    value, function = str(value), ""
+    if name in ("reward", "judge") and (match := re.fullmatch(r"(.+\.py)(:\w+)", value)):
+        value, function = match.groups()
+    path = Path(os.path.expanduser(value))
+    places = [Path.cwd()] if path.is_absolute() else _starting_places()
+    path = next((place / path for place in places if os.path.exists(place / path)), path)
+    if os.path.exists(path):
+        if name in ("reward", "judge") and path.suffix == ".py":
+            _check_function(name, path, function.removeprefix(":"))
+        return f"{path.resolve()}{function}"
+    is_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", value) and name not in ("reward", "judge")
+    if not is_id or path.suffix in _FILES:
+        tried = "" if path.is_absolute() else f" Looked in {' and '.join(map(str, places))}."
+        raise InputError(f"{name} is {value}, but there is no such file or folder.{tried}")
+    return value
+
+
+def _check_function(name: str, path: Path, function: str) -> None:
+    """Catch a misspelt function now, without running its file, which may load a model."""
+    text = path.read_text(encoding="utf-8", errors="replace")
+    if function not in re.findall(r"\w+", text) and not (function and "import *" in text):
+        close = nearest(function, re.findall(r"^def (\w+)", text, re.M) or ["my_reward"])
+        fault = f"has no function {function!r}" if function else "needs its function's name too"
+        raise InputError(f"{name}: {path} {fault}. Did you mean {path.name}:{close}?")

@@ -1,0 +1,121 @@
+"""The tables and figures of `rlhf-nb evaluate` and `rlhf-nb versus`."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from rlhf_nb.runs.launch.plan import aligned
+from rlhf_nb.views.style import BLUE, GREY, ORANGE, panels
+
+Result = Mapping[str, Any]
+
+
+def _spelt(estimate: Result | None, spec: str = ".3f") -> str:
+    if estimate is None:
+        return "-"
+    low, high = estimate["ci95"]
+    return f"{estimate['mean']:{spec}}" + (
+        "" if math.isnan(low) else f" ({low:{spec}} to {high:{spec}})"
+    )
+
+
+def _half(estimate: Result) -> float:
+    return float(estimate["ci95"][1] - estimate["mean"])
+
+
+def _plain(lines: list[str]) -> str:
+    return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
+
+
+def _groupings(result: Result) -> dict[str, Result]:
+    columns = {f"by {name}": groups for name, groups in result["by_column"].items()}
+    return {"the chosen reply is, in characters": result["by_length_gap"], **columns}
+
+
+def audit_table(result: Result) -> str:
+    rows = [["", "pairs", "accuracy (95% interval)", "longer reply", "confidence"]]
+    tables = {"": {"all": result}, **_groupings(result), "confidence is": result["calibration"]}
+    for title, groups in tables.items():
+        rows += [[f"{title}:", "", "", "", ""]] if title else []
+        for name, g in groups.items():
+            numbers = _spelt(g["accuracy"]), f"{g['longer_reply']:.3f}", f"{g['confidence']:.3f}"
+            rows.append(["  " * bool(title) + name[:40], str(g["pairs"]), *numbers])
+    gain = f"Against choosing the longer reply: {_spelt(result['gain_over_longer_reply'], '+.3f')}."
+    rest = f"Ties: {result['ties']}. Calibration error: {result['calibration_error']:.3f}."
+    return _plain([result["reward"], *aligned(rows), "", gain, rest])
+
+
+def audit_figure(result: Result) -> Figure:
+    groups = {"all": result}
+    for title, found in _groupings(result).items():
+        prefix = title.removeprefix("by ") + ": " if title.startswith("by ") else "chosen "
+        groups |= {prefix + name: group for name, group in found.items()}
+    figure, (left, right) = panels(2, height=max(3.8, 1.5 + 0.28 * len(groups)))
+    rows, accuracies = range(len(groups)), [group["accuracy"] for group in groups.values()]
+    means = [each["mean"] for each in accuracies]
+    left.errorbar(means, rows, xerr=[*map(_half, accuracies)], fmt="o", color=BLUE, label="reward")
+    left.plot(
+        [g["longer_reply"] for g in groups.values()], rows, "x", color=ORANGE, label="longer reply"
+    )
+    left.axvline(0.5, color=GREY, linestyle=":", label="chance")
+    left.set_yticks(rows, [name[:36] for name in groups])
+    left.set(
+        title="Accuracy, with 95% intervals", xlim=(-0.04, 1.04), ylim=(len(groups) - 0.5, -0.5)
+    )
+    bands = list(result["calibration"].values())
+    right.plot([0.5, 1], [0.5, 1], color=GREY, linestyle="--", label="calibrated")
+    x, y = [band["confidence"] for band in bands], [band["accuracy"] for band in bands]
+    right.errorbar(x, [each["mean"] for each in y], yerr=[*map(_half, y)], fmt="o-", color=BLUE)
+    right.set(title="Calibration", xlabel="confidence", ylabel="accuracy", ylim=(0, 1.04))
+    figure.suptitle(result["reward"], x=0.01, ha="left")
+    figure.legend(loc="outside lower center", ncols=4)
+    return figure
+
+
+def versus_table(result: Result) -> str:
+    rows = [["", "", "wins", "tokens", "characters", "cut off", "KL from the shared start"]]
+    for key in "ab":
+        side = result[key]
+        lengths = (
+            _spelt(side["tokens"], ".1f"),
+            f"{side['characters']:.0f}",
+            f"{side['cut_off']:.0%}",
+        )
+        rows.append(
+            [
+                key.upper(),
+                side["name"],
+                str(result[f"{key}_wins"]),
+                *lengths,
+                _spelt(side["kl"], ".2f"),
+            ]
+        )
+    low, high = result["win_rate_of_a"]["ci95"]
+    verdict = "A is better" if low > 0.5 else "B is better" if high < 0.5 else "No clear difference"
+    rate = (
+        f"A's win rate is {_spelt(result['win_rate_of_a'])}, with {result['ties']} ties as halves."
+    )
+    return _plain([f"Judged by {result['judge']}", *aligned(rows), "", f"{verdict}: {rate}"])
+
+
+def versus_figure(result: Result) -> Figure:
+    shown = {"tokens": "Tokens per reply"} | (
+        {"kl": "KL per reply (nats)"} if result["a"]["kl"] else {}
+    )
+    figure, (first, *rest) = panels(1 + len(shown), height=2.4)
+    rate = result["win_rate_of_a"]
+    first.errorbar([rate["mean"], 1 - rate["mean"]], [0, 1], xerr=_half(rate), fmt="o", color=BLUE)
+    first.axvline(0.5, color=GREY, linestyle=":")
+    first.set(title="Win rate", xlim=(-0.04, 1.04), ylim=(1.5, -0.5))
+    first.set_yticks([0, 1], [f"{key.upper()}: {result[key]['name'][-28:]}" for key in "ab"])
+    for ax, (key, title) in zip(rest, shown.items(), strict=True):
+        both = [result[side][key] for side in "ab"]
+        ax.errorbar(
+            [e["mean"] for e in both], [0, 1], xerr=[*map(_half, both)], fmt="o", color=BLUE
+        )
+        ax.set(title=title, ylim=(1.5, -0.5), yticks=[])
+    title = f"{result['prompts']} prompts, judged by {result['judge'][:60]}; 95% intervals"
+    figure.suptitle(title, x=0.01, ha="left")
+    return figure
