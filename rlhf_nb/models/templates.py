@@ -1,6 +1,7 @@
 """Chat templates: the named ones, their options, and dialogues that a template refuses."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import Any
@@ -13,6 +14,7 @@ from rlhf_nb.errors import InputError, explained
 Messages = Sequence[Mapping[str, str]]
 
 _DAY = date(2026, 1, 1)  # for templates that write the date, so that any day gives the same run
+_TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
 _OURS = "{# rlhf-nb's options #}"
 
 
@@ -59,7 +61,8 @@ def set_options(tokenizer: Any, options: Mapping[str, Any]) -> None:
 
 def apply(tokenizer: Any, messages: Messages, *, open_turn: bool) -> str:
     """The dialogue as the model reads it. `open_turn` adds the start of the assistant's turn."""
-    options = {"add_generation_prompt": open_turn, "strftime_now": _DAY.strftime}
+    dated = _TODAY.sub(lambda call: repr(_DAY.strftime(call[2])), tokenizer.get_chat_template())
+    options = {"add_generation_prompt": open_turn, "chat_template": dated}
     try:
         return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
     except TemplateError as refusal:

@@ -48,6 +48,8 @@ class ValueModel(Network):
         if blocks and not model.config.is_encoder_decoder and blocks < len(source.blocks):
             del Network(model, source.codec, source.dtype, source.source).blocks[blocks:]
             keep_blocks(model.config, blocks)
+            if not source.splits:
+                _rescale_for_depth(model)
         model = (
             add_lora(model, rank, alpha, targets, seed) if rank else share_weights(model, [model])
         )
@@ -77,6 +79,15 @@ class ValueModel(Network):
     def values(self, samples: Samples) -> Float[Tensor, "batch time+1"]:
         """V before each reply token, and one more after the last."""
         return self.value_of(self.hidden(samples, after_last=True))
+
+
+def _rescale_for_depth(model: Any) -> None:
+    """Some blocks scale by the model's depth. Give them the constants that reloading would."""
+    with torch.device("meta"):
+        rebuilt = dict(type(model)(model.config).named_modules())
+    for name, module in model.named_modules():
+        fresh = vars(rebuilt.get(name, module))
+        vars(module).update({key: v for key, v in fresh.items() if isinstance(v, float)})
 
 
 @dataclass

@@ -151,7 +151,7 @@ class Bench:
             return (
                 list(self._rows()) if self.settings.split or self.settings.columns else self._source
             )
-        unscored = {"score_chosen": None, "score_rejected": None, "flipped": False, "scored_by": ""}
+        unscored: Row = dict.fromkeys(("score_chosen", "score_rejected", "flipped", "scored_by"))
         rows = [row | unscored for row in self._rows()]
         labelled = Labels(self.folder / "labels.jsonl").read()
         left = [

@@ -175,8 +175,8 @@ def table_rows(path: Path, encoding: str, layout: Header, needed: Collection[str
             )
         if lacking := [name for name in header[len(cells) :] if fold(name) in needed]:
             raise InputError(
-                f"{path}, line {line}: the row is short, with {len(cells)} cell(s) under "
-                f"{len(header)} column names. The field {lacking[0]!r} is missing."
+                f"{path}, line {line}: the field {lacking[0]!r} is missing: the row is short, with "
+                f"{len(cells)} cell(s) under {len(header)} column names."
             )
         pairs = enumerate(zip(header, cells, strict=False), 1)
         row = {name or f"column_{n}": cell for n, (name, cell) in pairs if name or cell}

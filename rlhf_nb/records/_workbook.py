@@ -15,13 +15,13 @@ def _open(path: Path, file: Any, *, values: bool) -> Any:
     import openpyxl
 
     with explained(
-        f"{path} is no Excel workbook", Exception, remedy="Unpack it, or save it as CSV."
+        f"{path} is no Excel workbook", Exception, remedy="Save it as CSV, or unpack it."
     ):
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it skips
             return closing(openpyxl.load_workbook(file, read_only=True, data_only=values))
 
 
-def _lines(path: Path, sheet: str) -> Iterator[tuple[int, list[str]]]:
+def _lines(path: Path, sheet: str, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
     """The rows that hold anything. The sheet is read twice, to see formulas with no result."""
     from openpyxl.utils.escape import unescape
 
@@ -38,7 +38,7 @@ def _lines(path: Path, sheet: str) -> Iterator[tuple[int, list[str]]]:
                 unworked = (
                     source.data_type == "f" and cell.value is None and cell.data_type != "str"
                 )
-                if unworked or cell.data_type == "e":
+                if strict and (unworked or cell.data_type == "e"):
                     raise InputError(
                         f"{path}, cell {source.coordinate}: {source.value!r:.40} is a formula with "
                         "no result. Save the file from a spreadsheet program, or enter it as text."
@@ -52,7 +52,7 @@ def _header(path: Path, sheet: str, known: Collection[str]) -> tuple[int, int]:
     """How many known names the header has, and its row: the first that has most."""
     found = [
         (len({*map(fold, cells)} & {*known}), -number)
-        for number, cells in islice(_lines(path, sheet), 20)
+        for number, cells in islice(_lines(path, sheet, strict=False), 20)
     ]
     hits, row = max(found, default=(-1, 0))
     return hits, -row

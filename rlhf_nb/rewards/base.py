@@ -137,7 +137,7 @@ def load_function(spec: str, tokenise: Callable[[str], list[int]] | None = None)
     except Exception as error:
         raise InputError(f"{path} failed to load: {type(error).__name__}: {error}") from error
     several = isinstance(found.get(name), list | tuple)
-    functions = found[name] if several else [found.get(name)]
+    functions: list[Any] = found[name] if several else [found.get(name)]
     if not functions or not all(map(callable, functions)):
         others = [key for key, value in found.items() if callable(value)]
         hint = f" Did you mean {nearest(name, others)!r}?" if others else ""

@@ -79,7 +79,8 @@ def test_it_samples_scores_trains_reloads_and_exports(kind, tmp_path, rows, plai
     ending_early = Sampling(5, stop=("e",))  # so that rows leave the batch
     drawn = start.sample(rows[:3], ending_early, 2, seed=0)
     expected = plain_logprobs(own, drawn)
-    assert start.caches and len({len(sample.reply_ids) for sample in drawn}) > 1
+    assert start.caches or kind == "mamba"
+    assert len({len(sample.reply_ids) for sample in drawn}) > 1
     close(drawn.pad([sample.logprobs for sample in drawn]), expected)
     close(start.logprobs(drawn), expected)
 

@@ -84,7 +84,7 @@ def test_a_table_written_by_column_is_read(tmp_path, orient):
             "Customer message,chosen,rejected\nWhere is it?,I am sorry.,I am not.",
             "'Customer message'",
         ),
-        ("prompt,chosen,rejected\na,b", "line 2: the row is short"),
+        ("prompt,chosen,rejected\na,b", "line 2: .* the row is short"),
         ('{"prompt": ["a", "b"], "chosen": ["b"], "rejected": ["c"]}', "lengths differ"),
         (
             json.dumps(

@@ -84,7 +84,9 @@ def test_a_file_of_messages_gives_messages_to_trls_functions_only(scores):
 
     assert scores(trl, prompt=asked) == [1, 0]
     assert scores(lambda prompts, completions: map(len, completions), prompt=asked) == [8, 3]
-    assert scores(lambda completions, **_: [c.count("No") for c in completions], prompt=asked) == [
+    assert scores(
+        lambda completions, **_: [c.startswith("No") for c in completions], prompt=asked
+    ) == [
         0,
         1,
     ]
