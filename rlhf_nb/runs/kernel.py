@@ -22,6 +22,8 @@ class Watcher:
         self.run: Run[Any] | None = None
         self.refused = True
         self._given, self._results = repr_of(parameters()), results_of(lesson)
+        # A lesson may reuse a setting's name, such as `optimiser`, for what it builds from it.
+        self._reused = {k: v for k, v in parameters().items() if k in self._results}
         self._stopped: set[str] = set()  # cells that did not reach their end
         self._timer: threading.Timer | None = None
         self._headless = "RLHF_NB_HEADLESS" in os.environ
@@ -39,6 +41,7 @@ class Watcher:
             self.run.release()
         for name in self._results - self.parameters().keys():
             self.shell.user_ns.pop(name, None)
+        self.shell.user_ns.update(self._reused)
 
     def refuse_stale_parameters(self) -> None:
         if names := [name for name in self._edited() if name != "resume"]:
@@ -53,7 +56,7 @@ class Watcher:
         )
 
     def _edited(self) -> list[str]:
-        now = repr_of(self.parameters())
+        now = repr_of(self.parameters() | self._reused)
         return sorted(k for k in {*now, *self._given} if now.get(k) != self._given.get(k))
 
     def _stop_timer(self) -> None:
@@ -69,6 +72,8 @@ class Watcher:
         if not result:
             return
         cell, error = result.info.raw_cell or "", result.error_in_exec
+        if cell.startswith("# Parameters"):
+            self._reused |= {k: self.shell.user_ns.get(k) for k in self._results & defined(cell)}
         (self._stopped.add if error else self._stopped.discard)(cell)
         if isinstance(error, NameError) and error.name in self._results and self.refused:
             print(f"The parameters were refused, so there is nothing to go on with. {self._how}")
@@ -77,7 +82,8 @@ class Watcher:
         elif isinstance(error, InputError) and self.run and processes.rank() == 0:
             self.run.give_back()
         typed = defined(cell) & {*LESSONS[self.lesson].settings.model_fields, "overrides"}
-        unlisted = typed - self._results - self.parameters().keys()
+        built = {k for k in typed & self._results if not isinstance(self.shell.user_ns.get(k), str)}
+        unlisted = typed - built - self.parameters().keys()
         if not error and (idle := sorted(unlisted | (typed & {*self._edited()}))):
             print(f"Not in effect yet: {', '.join(idle)}. {self._how}")
         if self.run and not self._headless:  # an idle kernel must not block other runs

@@ -141,6 +141,13 @@ def test_a_try_in_a_new_cell_is_never_ignored(course, capsys):
     assert "learning_rate = 0.5" in capsys.readouterr().out
 
 
+def test_a_setting_outlasts_the_lessons_variable_of_the_same_name(course, capsys):
+    run = course.open("relabel", optimiser="adamw").run(through="run.stage(")
+    assert run["optimiser"] != "adamw" and "Not in effect" not in capsys.readouterr().out
+    run.execute(run.cell('start("relabel")'))
+    assert run["optimiser"] == run["s"].optimiser == "adamw"
+
+
 def test_yamls_null_unsets(course):
     s = course.open("ppo", kl_target=None, steps=None).run(through='start("ppo")')["s"]
     assert (s.kl_target, s.steps) == (None, 12)  # the cell lists `steps`, with None for the default

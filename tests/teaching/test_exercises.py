@@ -113,7 +113,7 @@ def test_an_untouched_stub_gives_the_packages_function_and_shows_its_source(chec
 @pytest.mark.parametrize("name", EXERCISES)
 def test_each_usual_mistake_fails_and_is_named(name):
     for said, wrong in EXERCISES[name].mistakes.items():
-        verdict = exercises._try(EXERCISES[name], wrong, seed=0)
+        verdict = exercises._try(EXERCISES[name], wrong, EXERCISES[name].cases(0))
         assert (verdict.status, verdict.reason) == ("failed", said)
 
 
