@@ -83,7 +83,8 @@ def chosen(lesson: str, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def differences(lesson: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a run's settings, as JSON, that are not its profile's defaults."""
-    usual = _defaults(settings.get("profile", "laptop"), lesson, {})
+    task = {name: settings[name] for name in ("data", "desk") if settings.get(name)}
+    usual = _defaults(settings.get("profile", "laptop"), lesson, task)
     fields = LESSONS[lesson].settings.model_fields
     usual = {name: field.default for name, field in fields.items()} | usual
     unshown = "profile", "output_dir", "resume", "accept_changes"

@@ -1,5 +1,6 @@
 """Tables in which every cell shows as the text it holds."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -58,7 +59,8 @@ class Table:
 
 def headline_table(headline: Mapping[str, Any]) -> Table:
     low, high = headline["gain_ci95"]
-    gain = f"{headline['after'] - headline['before']:+.2f} ({low:+.2f} to {high:+.2f})"
+    span = "too few cases" if math.isnan(low) else f"{low:+.2f} to {high:+.2f}"
+    gain = f"{headline['after'] - headline['before']:+.2f} ({span})"
     row = {"held out": headline["name"], "before": headline["before"], "after": headline["after"]}
     return Table([row | {"gain (95% interval)": gain, "cases": headline["cases"]}])
 

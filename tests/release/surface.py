@@ -49,7 +49,8 @@ def describe(thing, imported=True):
         }
         return {"members": members}
     if not (inspect.isclass(thing) and thing.__module__.startswith("rlhf_nb")):
-        return {"parameters": signature(thing)} if inspect.isroutine(inspect.unwrap(thing)) else {}
+        routine = callable(thing) and inspect.isroutine(inspect.unwrap(thing))
+        return {"parameters": signature(thing)} if routine else {}
     ours = [base for base in thing.__mro__ if base.__module__.startswith("rlhf_nb")]
     names = {n for base in ours for n in vars(base) if n in _OPERATORS or not n.startswith("_")}
     members = {name: describe(getattr(thing, name)) for name in sorted(names)}

@@ -27,7 +27,7 @@ _STATIC_CSS = _CSS.partition("/* Controls */")[0].partition("*/")[2]
 _OUTPUT = ".jp-OutputArea-child"
 _EITHER = (
     f"<style>{_OUTPUT}:has(.nb.widget-vbox) + {_OUTPUT}:has(.nb-still), "
-    f'{_OUTPUT}:has(> [data-mime-type*="widget"]):not(:has(.nb)):has(+ {_OUTPUT} .nb-still) '
+    f"{_OUTPUT}:has(> .jupyter-widgets):not(:has(.nb)):has(+ {_OUTPUT} .nb-still) "
     '{ display: none; }</style><span class="nb-still"></span>'
 )
 _CLASSES = ("nb", "tex2jax_ignore", "mathjax_ignore")
