@@ -18,7 +18,7 @@ from torch import nn
 
 from rlhf_nb.errors import InputError, explained
 
-# Their kernels read the weights of `out_proj` directly, so PEFT refuses to adapt it.
+# They read the weights of `out_proj` and `dt_proj` directly, and would bypass an adapter there.
 _FUSED = {"mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"}
 
 
@@ -66,7 +66,7 @@ def add_lora(
         heads = {"score", "classifier"}
         heads |= {name for name, module in model.named_children() if module is head}
         if model.config.model_type in _FUSED:
-            heads.add("out_proj")
+            heads |= {"out_proj", "dt_proj"}
         names |= set(linear) - heads
     config = LoraConfig(
         r=rank,
