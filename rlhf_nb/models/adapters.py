@@ -83,13 +83,16 @@ def add_lora(
     return model
 
 
-def load_lora(model: Any, folder: Path, *, merge: bool) -> Any:
+def load_lora(model: Any, folder: Path, *, merge: bool, shortened: bool = False) -> Any:
     """The model with a saved adapter built in.
 
     Merging into quantised weights would round the adapter away, so there it stays beside them.
+    A `shortened` model lacks its later blocks, so the adapter has weights to spare.
     """
     name = f"saved{max((len(layer.lora_A) for layer in lora_layers(model)), default=0)}"
     with torch.random.fork_rng(devices=[]), _quietly():
+        if shortened:
+            warnings.filterwarnings("ignore", "Found unexpected adapter keys")
         wrapped = PeftModel.from_pretrained(model, str(folder), adapter_name=name)
         if merge:
             _untie(wrapped.get_base_model())

@@ -124,7 +124,8 @@ def _read(
     trust = {"trust_remote_code": loading.trust_remote_code}
     if base := adapter_base(folder):
         model, dtype = _read(locate(base, loading), loading, auto, config)
-        return load_lora(model, folder, merge=not getattr(model, "is_quantized", False)), dtype
+        merge = not getattr(model, "is_quantized", False)
+        return load_lora(model, folder, merge=merge, shortened=bool(config.get("blocks"))), dtype
     overrides = {name: value for name, value in config.items() if name != "blocks"}
     settings = hf.AutoConfig.from_pretrained(folder, **trust, **overrides)
     in_half = settings.dtype in (torch.bfloat16, torch.float16)

@@ -58,6 +58,16 @@ def test_a_shortened_value_model_reloads(load, nudge, rows, tmp_path, kind, rank
     close(ValueModel.load(tmp_path, Loading("float32")).values(samples), model.values(samples))
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_value_model_cut_from_an_adapted_start_reloads_quietly(load, nudge, rows, tmp_path):
+    nudge(load("llama").with_lora(2, alpha=4)).save(tmp_path / "start")
+    start = LanguageModel.load(tmp_path / "start", Loading("float32"))
+    model, samples = nudge(ValueModel.from_language_model(start, blocks=1)), start.encode(rows)
+    model.save(tmp_path / "value")
+    again = ValueModel.load(tmp_path / "value", Loading("float32"))
+    close(again.values(samples), model.values(samples))
+
+
 def test_a_seq2seq_value_model_has_a_seq2seq_adapter(load):
     model = ValueModel.from_language_model(load("tiny:t5"), rank=2)
     assert model.model.peft_config["default"].task_type == "SEQ_2_SEQ_LM"
