@@ -109,7 +109,9 @@ def versus_figure(result: Result) -> Figure:
     first.errorbar([rate["mean"], 1 - rate["mean"]], [0, 1], xerr=_half(rate), fmt="o", color=BLUE)
     first.axvline(0.5, color=GREY, linestyle=":")
     first.set(title="Win rate", xlim=(-0.04, 1.04), ylim=(1.5, -0.5))
-    first.set_yticks([0, 1], [f"{key.upper()}: {result[key]['name'][-28:]}" for key in "ab"])
+    names = {key.upper(): result[key]["name"] for key in "ab"}
+    labels = [f"{k}: {name if len(name) <= 36 else '…' + name[-35:]}" for k, name in names.items()]
+    first.set_yticks([0, 1], labels)
     for ax, (key, title) in zip(rest, shown.items(), strict=True):
         both = [result[side][key] for side in "ab"]
         ax.errorbar(
