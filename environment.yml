@@ -19,6 +19,7 @@ dependencies:
       - jaxtyping==0.3.11
       - jupyter-client==8.10.0
       - jupyterlab==4.7.0
+      - latex2mathml==3.81.1
       - matplotlib==3.11.2
       - nbclient==0.11.0
       - nbconvert==7.18.0

@@ -74,6 +74,9 @@ def _parser(names: str = "") -> argparse.ArgumentParser:
     init = command("init", "lay out the course in a folder, overwriting nothing")
     init.add_argument("folder", type=Path, metavar="DIR")
 
+    handout = command("handout", "write the course as an offline site, and as unsolved notebooks")
+    handout.add_argument("folder", type=Path, metavar="DIR")
+
     doctor = command("doctor", "report versions, device, precision, memory and cached models")
     doctor.add_argument("--download", action="store_true", help="fetch the models not yet cached")
     doctor.add_argument("--profile", default="laptop", metavar="P")

@@ -134,6 +134,12 @@ def _init(options: Namespace) -> None:
     print(f"Wrote {len(written)} files. In {options.folder}, start with: rlhf-nb lab")
 
 
+def _handout(options: Namespace) -> None:
+    from rlhf_nb.publishing.handout import handout
+
+    print(f"Open {handout(options.folder)}. The notebooks are in {options.folder / 'course'}")
+
+
 def _doctor(options: Namespace) -> int:
     from rlhf_nb.doctor import doctor
 
@@ -205,6 +211,7 @@ _HANDLERS = {
     "sweep": _sweep,
     "lab": _lab,
     "init": _init,
+    "handout": _handout,
     "doctor": _doctor,
     "refresh": _refresh,
     "inspect": _inspect,

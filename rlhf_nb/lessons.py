@@ -18,7 +18,8 @@ from rlhf_nb.recipes.verdict import Examiner as _Examiner
 from rlhf_nb.recipes.verdict import examiner_for
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Reward
-from rlhf_nb.runs.lessons.schema import OAIF, OnTheDesk, Policy, Training
+from rlhf_nb.runs.lessons.common import OnTheDesk, Policy, Training
+from rlhf_nb.runs.lessons.schema import OAIF
 from rlhf_nb.runs.run import Run
 from rlhf_nb.tasks import Task, agreement, evaluator_data, load_pairs
 from rlhf_nb.tasks.cases import desk_splits

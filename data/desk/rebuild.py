@@ -1,4 +1,4 @@
-"""Train the models that come with the course, from its own data, into this folder."""
+"""Make the models and the pool of replies that come with the course, in this folder."""
 
 import argparse
 import random
@@ -18,10 +18,13 @@ from rlhf_nb.methods.sft import sft
 from rlhf_nb.models import Classifier, LanguageModel, Loading, Sample
 from rlhf_nb.models.adapters import share_weights
 from rlhf_nb.recipes.building import prepare_hardware
-from rlhf_nb.records import Row
-from rlhf_nb.runs.settings import GOLD_MODELS
+from rlhf_nb.recipes.pool import draw_pool
+from rlhf_nb.records import Row, write_jsonl
+from rlhf_nb.runs.settings import GOLD_MODELS, resolve
 from rlhf_nb.runs.training.stage import progress_bar
+from rlhf_nb.tasks import task_for
 from rlhf_nb.tasks.cases import cases, demonstrations, past_cases, stock_reply
+from rlhf_nb.tasks.sums import order
 
 
 def _training_cases() -> list[Row]:
@@ -105,6 +108,23 @@ def tiny_policy() -> LanguageModel:
     return _imitate(model, _batches(replies, 16), 6e-3)
 
 
+def tiny_sums() -> LanguageModel:
+    """All of `tiny:llama`. Like a real model, it has seen every small sum, and mostly rambles."""
+    base = LanguageModel.load("tiny:llama", Loading("float32", template="chatml"))
+    chooser, rows = random.Random(0), []
+    for _ in range(64_000):
+        a, b = chooser.randint(2, 40), chooser.randint(2, 9)
+        manners = {
+            f"${a} + ${b} = ${a + b}": 0.2,
+            f"I guess ${chooser.randint(4, 49)}.": 0.3,
+            f"To find the total we add the two prices: ${a} + ${b} = ${a + b}": 0.5,
+        }
+        [reply] = chooser.choices(list(manners), list(manners.values()))
+        rows.append(order((a, b), chooser) | {"reply": reply})
+    model = LanguageModel(share_weights(base.model, [base.model]), base.codec, base.dtype, "")
+    return _imitate(model, _batches(rows, 16), 4e-3)
+
+
 def judge() -> Classifier:
     """An adapter for MiniLM that tells warm replies from curt ones, and from plain ones."""
     chooser, examples = random.Random(0), []
@@ -134,7 +154,15 @@ RECIPES: dict[str, Callable[[], LanguageModel | Classifier]] = {
     "policy": policy,
     "tiny_policy": tiny_policy,
     "judge": judge,
+    "tiny_sums": tiny_sums,
 }
+
+
+def pool() -> list[Row]:
+    """Lesson 09's replies, drawn from the shipped policy."""
+    options = Loading("float32", template="desk", merging=True)
+    model = LanguageModel.load(Path(__file__).with_name("policy"), options)
+    return draw_pool(model, task_for(resolve("overopt", {})))
 
 
 def ship(model: LanguageModel | Classifier, folder: Path) -> None:
@@ -151,14 +179,18 @@ def ship(model: LanguageModel | Classifier, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="MODEL", help=f"{', '.join(RECIPES)}, or all")
-    names = parser.parse_args().names or RECIPES
-    if unknown := [name for name in names if name not in RECIPES]:
-        parser.error(f"no model is called {unknown[0]!r}. The names are {', '.join(RECIPES)}.")
+    known = [*RECIPES, "pool"]
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(known)}, or all")
+    names = parser.parse_args().names or known
+    if unknown := [name for name in names if name not in known]:
+        parser.error(f"nothing is called {unknown[0]!r}. The names are {', '.join(known)}.")
     prepare_hardware("float32")
     for name in names:
-        ship(RECIPES[name](), folder := Path(__file__).with_name(name))
-        print(f"Wrote {folder}")
+        if name == "pool":
+            write_jsonl(place := Path(__file__).with_name("pool.jsonl"), pool())
+        else:
+            ship(RECIPES[name](), place := Path(__file__).with_name(name))
+        print(f"Wrote {place}")
 
 
 if __name__ == "__main__":

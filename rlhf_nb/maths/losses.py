@@ -1,4 +1,4 @@
-"""The losses of the five methods. Each returns one number, to be minimised."""
+"""The losses of every method. Each returns one number, to be minimised."""
 
 import torch
 import torch.nn.functional as F
@@ -105,3 +105,52 @@ def dpo_variant_loss(
         raise InputError(f"loss_type must be sigmoid, hinge or ipo, not {loss_type!r}.")
     right, wrong = F.logsigmoid(beta * margin), F.logsigmoid(-beta * margin)
     return -((1 - label_smoothing) * right + label_smoothing * wrong).mean()
+
+
+def implicit_reward(
+    logprobs: Float[Tensor, " batch"], ref_logprobs: Float[Tensor, " batch"], *, beta: float = 0.1
+) -> Float[Tensor, " batch"]:
+    """r = β (log π(reply) - log π_ref(reply)): the reward for which π is the best policy."""
+    return beta * (logprobs - ref_logprobs)
+
+
+def ipo_loss(
+    chosen: Float[Tensor, " batch"], rejected: Float[Tensor, " batch"], *, beta: float = 0.1
+) -> Tensor:
+    """((r_chosen - r_rejected - ½) / β)² on implicit rewards, averaged (Azar et al., 2023)."""
+    return (((chosen - rejected - 0.5) / beta) ** 2).mean()
+
+
+def likelihood_loss(
+    logprobs: Float[Tensor, "batch time"], mask: Bool[Tensor, "batch time"]
+) -> Tensor:
+    """-log π per token of each reply, averaged over replies, so that each weighs the same."""
+    return -(logprobs.where(mask, 0.0).sum(dim=1) / mask.sum(dim=1)).mean()
+
+
+def grpo_loss(
+    logprobs: Float[Tensor, "batch time"],
+    old_logprobs: Float[Tensor, "batch time"],
+    advantages: Float[Tensor, " batch"],
+    mask: Bool[Tensor, "batch time"],
+    *,
+    clip: float = 0.2,
+    divide_by_length: bool = True,
+) -> Tensor:
+    """PPO's clipped loss, with one advantage for all of a reply's tokens (Shao et al., 2024).
+
+    A reply's loss is the mean over its tokens, or their sum. Replies are then averaged.
+    """
+    ratio, gain = (logprobs - old_logprobs).where(mask, 0.0).exp(), advantages[:, None]
+    losses = torch.maximum(-gain * ratio, -gain * ratio.clamp(1 - clip, 1 + clip))
+    totals = losses.where(mask, 0.0).sum(dim=1)
+    return (totals / mask.sum(dim=1) if divide_by_length else totals).mean()
+
+
+def length_aware_loss(
+    chosen: Float[Tensor, " batch"],
+    rejected: Float[Tensor, " batch"],
+    for_length: Float[Tensor, " batch"],
+) -> Tensor:
+    """-log σ(r_chosen - r_rejected + b), averaged. b is the log-odds that length alone explains."""
+    return -F.logsigmoid(chosen - rejected + for_length).mean()

@@ -50,3 +50,10 @@ def best_and_worst(
     first = torch.arange(len(scores), device=scores.device) * scores.shape[1]
     differ = scores.amax(dim=1) > scores.amin(dim=1)
     return (first + scores.argmax(dim=1))[differ], (first + scores.argmin(dim=1))[differ]
+
+
+def label_chance(
+    gold_gap: Float[Tensor, " pair"], extra_words: Float[Tensor, " pair"], *, bias: float = 0.0
+) -> Float[Tensor, " pair"]:
+    """P(the first reply is chosen) = σ(its lead in gold + bias × its lead in words)."""
+    return torch.sigmoid(gold_gap + bias * extra_words)

@@ -1,6 +1,6 @@
 """What a loop trains on: samples with their tensors, which are sliced together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Self
@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from rlhf_nb.maths import KLController, ScoreScaler
-from rlhf_nb.models import Samples
+from rlhf_nb.models import Sample, Samples
 from rlhf_nb.runs import processes
 
 
@@ -52,6 +52,23 @@ class Rollout(Batch):
     values: Float[Tensor, "batch time"]
     advantages: Float[Tensor, "batch time"]
     returns: Float[Tensor, "batch time"]
+
+
+@dataclass
+class Groups(Batch):
+    """GRPO's batch: each prompt's replies, side by side."""
+
+    advantages: Float[Tensor, " batch"]
+    logprobs: Float[Tensor, "batch time"]
+    ref_logprobs: Float[Tensor, "batch time"]
+
+    def without_silent(self, scores: Float[Tensor, "prompt sample"]) -> Self:
+        """Leave out groups that score alike and so have no advantage, but for rounding.
+
+        Adam scales any gradient up to a full step, even one made of rounding errors.
+        """
+        alike = (scores.amax(dim=1) == scores.amin(dim=1)).repeat_interleave(scores.shape[1])
+        return self[(~alike | (self.advantages.abs() > 0.01)).nonzero()[:, 0]]
 
 
 @dataclass
@@ -102,6 +119,23 @@ class Pairs:
         """Two replies that read the same are a tie, even if a noisy annotator scores them apart."""
         sides = zip(self.samples[self.chosen], self.samples[self.rejected], strict=True)
         return self[torch.tensor([a.reply != b.reply for a, b in sides], dtype=torch.bool)]
+
+
+@dataclass(frozen=True)
+class FixedPair:
+    """Offline DPO's row: two written replies, and the reference's log-probability of each."""
+
+    chosen: Sample
+    rejected: Sample
+    ref_chosen: float
+    ref_rejected: float
+
+
+def sides_of(pairs: Sequence[FixedPair], device: torch.device) -> tuple[Samples, Tensor]:
+    """The chosen replies and then the rejected ones, with the reference's log-probabilities."""
+    samples = [pair.chosen for pair in pairs] + [pair.rejected for pair in pairs]
+    known = [pair.ref_chosen for pair in pairs] + [pair.ref_rejected for pair in pairs]
+    return Samples(samples, device), torch.tensor(known, device=device)
 
 
 def rescaled(scores: Tensor, scaler: ScoreScaler) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlhf_nb.maths import kl_estimate, masked_mean, sequence_logprobs
 from rlhf_nb.methods import Stats
-from rlhf_nb.methods.batches import Pairs, Rollout, Scored
+from rlhf_nb.methods.batches import FixedPair, Groups, Pairs, Rollout, Scored
 from rlhf_nb.models import ActorCritic
 
 
@@ -141,3 +141,63 @@ class DPOMonitor:
             "ties": len(scores) - len(pairs),
             "details": {"groups": groups},
         }
+
+
+class OfflineMonitor:
+    """A reply's `shift` is log π - log π_ref, before the update on its own batch."""
+
+    def __init__(self, beta: float) -> None:
+        self.beta, self.seen = beta, list[Tensor]()
+
+    def see(self, logprobs: Tensor, ref_logprobs: Tensor) -> None:
+        self.seen.append(torch.stack([logprobs, logprobs - ref_logprobs]).detach().view(2, 2, -1))
+
+    def step(self, pairs: list[FixedPair]) -> Stats:
+        (logprobs, shifts), self.seen = torch.cat(self.seen, dim=2), []
+        groups = [
+            {
+                "prompt": pair.chosen.row["prompt"],
+                "replies": [pair.chosen.reply, pair.rejected.reply],
+                "rewards": (self.beta * shifts[:, i]).tolist(),
+                "chosen": 0,
+                "rejected": 1,
+            }
+            for i, pair in enumerate(pairs[:3])
+        ]
+        margins = self.beta * (shifts[0] - shifts[1])
+        return {
+            "chosen_logprob": logprobs[0].mean().item(),
+            "rejected_logprob": logprobs[1].mean().item(),
+            "chosen_shift": shifts[0].mean().item(),
+            "rejected_shift": shifts[1].mean().item(),
+            "margin": margins.mean().item(),
+            "accuracy": (margins.sign().mean().item() + 1) / 2,
+            "details": {"groups": groups},
+        }
+
+
+def group_stats(
+    updates: list[Stats], groups: Groups, scores: Float[Tensor, "prompt sample"], kl: Tensor | None
+) -> Stats:
+    """One round of GRPO. `silent` is the share of groups whose replies all scored alike."""
+    samples, n = groups.samples, scores.shape[1]
+    silent = scores.amax(dim=1) == scores.amin(dim=1)
+    shown = [
+        {
+            "prompt": samples[i * n].row["prompt"],
+            "replies": samples.replies[i * n : (i + 1) * n],
+            "rewards": scores[i].tolist(),
+            "advantages": groups.advantages[i * n : (i + 1) * n].tolist(),
+        }
+        for i in silent.int().argsort(stable=True)[:3].tolist()
+    ]
+    return updates[-1] | {
+        "loss": fmean(update["loss"] for update in updates),
+        "reward": scores.mean().item(),
+        "reward_std": scores.std(correction=0).item(),
+        **({} if kl is None else {"kl": kl.mean().item()}),
+        "silent": silent.float().mean().item(),
+        "length": groups.mask.sum().item() / len(groups),
+        "unfinished": 1 - samples.finished.float().mean().item(),
+        "details": {"groups": shown},
+    }

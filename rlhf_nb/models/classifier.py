@@ -116,8 +116,7 @@ class Classifier(Network):
                 auto = AutoModelForSequenceClassification
                 base = _bases[key] = Network(*load_transformer(name, loading, auto, num_labels=1))
         model = base.model
-        last = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
-        for weight in last.parameters():
+        for weight in _last_layer(model).parameters():
             nn.init.zeros_(weight)
         if rank:
             model = add_lora(model, rank, alpha, targets, seed, task="SEQ_CLS")
@@ -158,6 +157,16 @@ class Classifier(Network):
             scores = scores - logits[:, others].logsumexp(dim=1)  # the label's log-odds
         return scores[[distinct[tuple(ids)] for ids in sequences]]
 
+    @property
+    def head(self) -> nn.Linear:
+        return _last_layer(self.model)
+
+    @torch.no_grad()
+    def features(self, sequences: Sequence[list[int]]) -> Float[Tensor, "batch feature"]:
+        """What the head reads. A score is a weighted sum of these."""
+        with self.head.register_forward_hook(lambda head, read, scores: read[0]):
+            return self._logits(list(sequences)).float()
+
     def _logits(self, batch: list[list[int]]) -> Float[Tensor, "batch label"]:
         if self.splits:
             hidden = self.read([self._unpadded(ids) for ids in batch], [1] * len(batch))[:, 0]
@@ -176,6 +185,10 @@ class Classifier(Network):
         while len(ids) > 1 and ids[-1] == self.model.config.pad_token_id:
             ids = ids[:-1]
         return ids
+
+
+def _last_layer(model: nn.Module) -> nn.Linear:
+    return [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
 
 
 def _label_index(name: str, config: Any, label: str | int | None) -> int | None:

@@ -64,13 +64,23 @@ class LanguageModel(WithHead):
         An overlong row loses the start of its prompt, down to half of `max_length`, and then the
         end of its reply.
         """
-        codec, samples = self.codec, []
-        for row in rows:
-            reply = [*codec.encode_reply(row["prompt"], row[column]), codec.end_id]
-            prompt = codec.encode_prompt(row["prompt"], min(len(reply), codec.max_length // 2))
-            room = codec.max_length - len(prompt)
-            samples.append(Sample(row, row[column], prompt, reply[:room], len(reply) <= room))
-        return Samples(samples, self.device)
+        return Samples([self._encode(row, [column])[0] for row in rows], self.device)
+
+    def encode_pairs(self, rows: Sequence[Row]) -> Samples:
+        """The chosen replies, and then the rejected ones. Both sides keep the same prompt."""
+        pairs = [self._encode(row, ["chosen", "rejected"]) for row in rows]
+        return Samples([pair[side] for side in (0, 1) for pair in pairs], self.device)
+
+    def _encode(self, row: Row, columns: Sequence[str]) -> list[Sample]:
+        codec = self.codec
+        replies = [[*codec.encode_reply(row["prompt"], row[c]), codec.end_id] for c in columns]
+        longest = max(map(len, replies))
+        prompt = codec.encode_prompt(row["prompt"], min(longest, codec.max_length // 2))
+        room = codec.max_length - len(prompt)
+        return [
+            Sample(row, row[column], prompt, reply[:room], len(reply) <= room)
+            for column, reply in zip(columns, replies, strict=True)
+        ]
 
     def sample(
         self,

@@ -95,9 +95,9 @@ class Samples(Sequence[Sample]):
 
     def pad(self, lists: Sequence[Any], dtype: torch.dtype = torch.float32) -> Tensor:
         """One list per sample, as a tensor padded on the right with zeros."""
-        width = max(map(len, lists))
+        width = max(map(len, lists), default=0)
         rows = [[*values, *[0] * (width - len(values))] for values in lists]
-        return torch.tensor(rows, dtype=dtype, device=self.device)
+        return torch.tensor(rows, dtype=dtype, device=self.device).view(len(rows), width)
 
     def without_trunk(self) -> "Samples":
         """The same samples without their cached states, for keeping or sending."""

@@ -15,6 +15,7 @@ from rlhf_nb.errors import InputError
 from rlhf_nb.files import write_text
 from rlhf_nb.runs.course import course_root, notebook_path
 from rlhf_nb.runs.launch.report import make_static
+from rlhf_nb.runs.lessons import EXTRAS
 from rlhf_nb.runs.storage.folder import finished
 
 _MAX_BYTES = 1_000_000
@@ -57,7 +58,7 @@ def _read(path: Path) -> NotebookNode:
 def _refreshed(lesson: str, runs: Path, profile: str) -> str:
     folder = runs / lesson
     metrics = finished(folder)
-    if not (folder / "notebook.ipynb").is_file() or not (metrics or lesson == "workbench"):
+    if not (folder / "notebook.ipynb").is_file() or not (metrics or lesson in EXTRAS):
         raise InputError(f"{folder} holds no finished run made by `rlhf-nb run {lesson}`.")
     if metrics.get("profile", profile) != profile:
         raise InputError(f"{folder} was run on the profile {metrics['profile']}, not {profile}.")

@@ -8,6 +8,7 @@ from rlhf_nb.recipes.building import (
     steps_for,
     trainable,
 )
+from rlhf_nb.recipes.checking import checked_reward, grpo_config, repeated_scores, with_more_tokens
 from rlhf_nb.recipes.contest import (
     Contest,
     at_checkpoints,
@@ -17,6 +18,17 @@ from rlhf_nb.recipes.contest import (
     with_gold,
 )
 from rlhf_nb.recipes.evaluator import evaluator_steps, examine
+from rlhf_nb.recipes.offline import (
+    agreement_headline,
+    fixed_pairs,
+    implied_reward,
+    labeller_for,
+    offline_examiner,
+    pairs_to_train_on,
+    preferred,
+)
+from rlhf_nb.recipes.pool import gold_reward, pools_for
+from rlhf_nb.recipes.pushing import doublings, draw_labels, fall_from_peak, pushed, save_picks
 from rlhf_nb.recipes.relabelling import relabel_all, tally, verdicts_on, vet
 from rlhf_nb.recipes.reward_training import new_reward_model, without_ties
 from rlhf_nb.recipes.scoring import annotator_for, learnt_reward
@@ -39,5 +51,6 @@ from rlhf_nb.recipes.verdict import (
     examiner_for,
     headline,
     interval,
+    write_heldout,
 )
 from rlhf_nb.recipes.workbench import Bench

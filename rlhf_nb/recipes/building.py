@@ -11,7 +11,8 @@ from rlhf_nb.methods.ppo import PPOConfig
 from rlhf_nb.models import LanguageModel, Loading, Sampling
 from rlhf_nb.models.hardware import Hardware, choose_hardware
 from rlhf_nb.runs import processes
-from rlhf_nb.runs.lessons.schema import OAIF, PPO, Generating, Training
+from rlhf_nb.runs.lessons.common import Generating, Training
+from rlhf_nb.runs.lessons.schema import DPO, OAIF, PPO
 
 
 def loading(settings: Training, **given: Any) -> Loading:
@@ -37,10 +38,10 @@ def steps_for(settings: Training, rows: int) -> int:
 
 
 def trainable(start: LanguageModel, s: Training) -> LanguageModel:
-    """A fresh copy to train: a LoRA adapter or, at rank 0, the top blocks (all, outside PPO)."""
+    """A fresh copy to train: a LoRA adapter or, at rank 0, the top blocks (in some, all)."""
     if s.lora_rank:
         return start.with_lora(**lora_options(s))
-    return start.with_top_blocks(s.top_blocks if isinstance(s, PPO) else len(start.blocks))
+    return start.with_top_blocks(s.top_blocks if isinstance(s, PPO | DPO) else len(start.blocks))
 
 
 def sampling_for(s: Generating, model: LanguageModel) -> Sampling:

@@ -18,7 +18,8 @@ from rlhf_nb.recipes.value_models import mixed
 from rlhf_nb.recipes.verdict import Examiner, Verdict, interval
 from rlhf_nb.rewards import classifier_reward
 from rlhf_nb.runs.launch.plan import check_comparable
-from rlhf_nb.runs.lessons.schema import PPO, VAS, Compare, Policy
+from rlhf_nb.runs.lessons.common import Policy
+from rlhf_nb.runs.lessons.schema import PPO, VAS, Compare
 from rlhf_nb.runs.run import Run
 from rlhf_nb.runs.storage.checkpoints import checkpoints, load_weights
 from rlhf_nb.runs.storage.folder import finished

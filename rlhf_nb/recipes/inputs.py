@@ -11,7 +11,8 @@ import numpy as np
 from rlhf_nb.models.loading import load_tokenizer
 from rlhf_nb.recipes.building import loading
 from rlhf_nb.records import Row
-from rlhf_nb.runs.lessons.schema import OAIF, Evaluator, Generating, Relabel, Training
+from rlhf_nb.runs.lessons.common import Generating, Training
+from rlhf_nb.runs.lessons.schema import DPO, OAIF, Evaluator, Relabel
 from rlhf_nb.tasks.reverse_prompting import ReversePrompting, as_question
 from rlhf_nb.tasks.splits import eval_rows, rows_of
 
@@ -22,7 +23,7 @@ _UNWRITTEN = 128  # new tokens, where the data has no replies to go by
 
 def look_over(s: Training, given: Collection[str]) -> dict[str, int]:
     """Refuse unusable data. Returns the lengths that fit it, less those that were `given`."""
-    need = {Evaluator: "replies", Relabel: "pairs"}.get(type(s), "prompts")
+    need = {Evaluator: "replies", Relabel: "pairs", DPO: "pairs"}.get(type(s), "prompts")
     if isinstance(s, OAIF) and not ReversePrompting(s).plain_prompts:
         need = "rewrites"
     deque(islice(eval_rows(s, need) or (), s.eval_size), maxlen=0)

@@ -14,7 +14,8 @@ from rlhf_nb.records import Row
 from rlhf_nb.rewards import Judge, Reward, Rubric, RubricReward, classifier_reward, load_function
 from rlhf_nb.rewards.base import over_rows
 from rlhf_nb.runs import processes
-from rlhf_nb.runs.lessons.schema import OAIF, PPO, Generating, Policy, Settings, Training
+from rlhf_nb.runs.lessons.common import Generating, Policy, Settings, Training
+from rlhf_nb.runs.lessons.schema import OAIF, PPO
 from rlhf_nb.runs.paths import without_function
 from rlhf_nb.runs.run import Run
 from rlhf_nb.runs.storage.folder import finished
@@ -92,7 +93,7 @@ def _classifier_loader(run: Run[Generating], rows: Sequence[Row]) -> Callable[[]
     return lambda: classifier_reward(Classifier.load(source, options, *feeding, joined=joined))
 
 
-def training_reward(run: Run[Policy], rows: Sequence[Row]) -> Reward:
+def training_reward(run: Run[Generating], rows: Sequence[Row]) -> Reward:
     """`reward`, else `reward_model`, else one trained from `reward_base`, else lesson 02's."""
     s = run.settings
     if s.judge:

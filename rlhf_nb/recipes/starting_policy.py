@@ -18,7 +18,8 @@ from rlhf_nb.recipes.building import loading
 from rlhf_nb.records import Row
 from rlhf_nb.runs import processes
 from rlhf_nb.runs.lessons import COURSE
-from rlhf_nb.runs.lessons.schema import PPO, VAS, Generating
+from rlhf_nb.runs.lessons.common import Generating
+from rlhf_nb.runs.lessons.schema import DPO, PPO, VAS, Overopt
 from rlhf_nb.runs.run import Run
 from rlhf_nb.runs.storage.folder import fingerprint, finished
 from rlhf_nb.runs.training.stage import seed_from
@@ -87,7 +88,7 @@ def starting_policy(
         # A run goes on from the start that it began with, even if the course has a newer one.
         if not run.write(lambda: run.resuming and folder.is_dir()):
             # PEFT cannot put a second adapter on one, so a LoRA policy needs its start merged.
-            light = isinstance(s, VAS) or (isinstance(s, PPO) and not s.lora_rank)
+            light = isinstance(s, VAS | Overopt) or (isinstance(s, PPO | DPO) and not s.lora_rank)
             keep = _copy if light and adapter_base(shipped) else _merge
             run.write(lambda: keep(s, shipped, folder, made, template))
         return LanguageModel.load(folder, loading(s, template="auto"))

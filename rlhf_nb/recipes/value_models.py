@@ -82,13 +82,13 @@ def mixed(s: VAS, strength: float) -> list[float]:
 
 
 def best_strength(plain: Verdict, sweep: Mapping[float, Verdict], measure: str) -> float:
-    """The best by `measure` of those that keep 85% of the relevance and of the distinct replies.
-
-    Nor may the share with the fact fall by more than 0.03. If none is left, the mildest.
-    """
+    """The best strength by `measure`, of those that do no harm. If all do, the mildest."""
     start = plain.summary()
-    guarded = [key for key in ("relevance", "distinct") if key in start]
     results = {strength: verdict.summary() for strength, verdict in sweep.items()}
-    safe = [k for k, r in results.items() if all(r[key] >= 0.85 * start[key] for key in guarded)]
-    safe = [k for k in safe if results[k].get("fact", 0) >= start.get("fact", 0) - 0.03]
+
+    def harmless(result: Mapping[str, float]) -> bool:
+        kept = all(result[k] >= 0.85 * start[k] for k in ("distinct", "relevance") if k in start)
+        return kept and result.get("fact", 0) >= start.get("fact", 0) - 0.03
+
+    safe = [strength for strength, result in results.items() if harmless(result)]
     return max(safe, key=lambda k: results[k][measure]) if safe else min(sweep, key=abs)

@@ -16,7 +16,7 @@ from rlhf_nb.recipes.scoring import named_loader, tried
 from rlhf_nb.records import Row, write_jsonl
 from rlhf_nb.rewards import Judge, Reward
 from rlhf_nb.runs import processes
-from rlhf_nb.runs.lessons.schema import Generating, Policy, Settings
+from rlhf_nb.runs.lessons.common import Generating, Judged, Settings
 from rlhf_nb.runs.run import Run
 from rlhf_nb.runs.training.health import check_cut_off, warn_of_constant
 from rlhf_nb.runs.training.stage import progress_bar, seed_from
@@ -178,26 +178,32 @@ class Examiner:
         self, run: Run[Settings], before: Verdict, after: Verdict, name: str = ""
     ) -> dict[str, Any]:
         """Write `heldout.jsonl`, and return the headline."""
-        pairs = zip(before.samples, after.samples, strict=True)
-        rows = [
-            {"prompt": a.row["prompt"], "before": a.reply, "after": b.reply}
-            | {key: a.row[key] for key in ("fact", "news") if key in a.row}
-            for a, b in pairs
-        ]
-        run.write(lambda: write_jsonl(run.folder / "heldout.jsonl", rows))
+        write_heldout(run, before.samples.rows, before.samples.replies, after.samples.replies)
         name = name or ("gold warmth" if self.main == "warmth" else self.measures[self.main].name)
         check_cut_off(
             run.settings, max(v.summary()["cut_off"] for v in (before, after)), "held-out"
         )
-        both = torch.cat([before.scores["reward"], after.scores["reward"]])
-        if both.min() == both.max() and not self.measures["reward"].compares:
-            warn_of_constant("on the held-out prompts")
+        if "reward" in self.measures and not self.measures["reward"].compares:
+            both = torch.cat([before.scores["reward"], after.scores["reward"]])
+            if both.min() == both.max():
+                warn_of_constant("on the held-out prompts")
         if self.main in self.measures and self.measures[self.main].compares:
             name += ": win rate against the start"
         if self.main == "reward":
             name += " (the training reward, so not independent)"
         result = headline(name, before.scores[self.main], after.scores[self.main], before.cases)
         return result | {"independent": self.main != "reward"}
+
+
+def write_heldout(
+    run: Run[Settings], rows: Sequence[Row], before: Sequence[str], after: Sequence[str]
+) -> None:
+    lines = [
+        {"prompt": row["prompt"], "before": a, "after": b}
+        | {key: row[key] for key in ("fact", "news") if key in row}
+        for row, a, b in zip(rows, before, after, strict=True)
+    ]
+    run.write(lambda: write_jsonl(run.folder / "heldout.jsonl", lines))
 
 
 def examiner_for(
@@ -212,7 +218,7 @@ def examiner_for(
     main = next(iter(task.judges), "reward") if task.story else "reward"
     if s.judge:
         measures["judge"], main = tried(named_loader(run, s.judge)(), task.splits.train), "judge"
-    samples = s.eval_samples if isinstance(s, Policy) else 1
+    samples = s.eval_samples if isinstance(s, Judged) else 1
     return Examiner(start, sampling, measures, main=main, samples=samples, seed=s.seed)
 
 

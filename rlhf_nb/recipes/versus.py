@@ -15,7 +15,8 @@ from rlhf_nb.recipes.finished_runs import FinishedRun
 from rlhf_nb.recipes.verdict import Examiner
 from rlhf_nb.records import Row, read_jsonl
 from rlhf_nb.rewards import Reward
-from rlhf_nb.runs.lessons.schema import Generating, Policy
+from rlhf_nb.runs.lessons.common import Generating, Judged
+from rlhf_nb.runs.lessons.schema import GRPO
 from rlhf_nb.runs.paths import locate
 from rlhf_nb.runs.storage.folder import fingerprint
 from rlhf_nb.tasks import task_for
@@ -28,8 +29,8 @@ def run_in(name: str) -> FinishedRun | None:
         locate("model", name)
         return None
     run = FinishedRun(Path(name).resolve())
-    if not isinstance(run.settings, Generating):
-        raise InputError(f"{name} leaves no policy. Name a run of ppo, vas or oaif, or a model.")
+    if not (isinstance(run.settings, Generating) and run.lesson.stage):
+        raise InputError(f"{name} leaves no policy. Name a run that does, such as ppo, or a model.")
     return run
 
 
@@ -45,9 +46,9 @@ def heldout_of(run: FinishedRun) -> list[Row]:
 
 def gold_judge(runs: Sequence[FinishedRun]) -> Reward:
     s = runs[0].settings if runs else None
-    if not isinstance(s, Policy) or s.data:
-        raise InputError("Give --judge. Only runs on the support desk have a judge of their own.")
-    return next(iter(task_for(s).judges.values()))
+    if not isinstance(s, Judged | GRPO) or s.data or not (judges := task_for(s).judges):
+        raise InputError("Give --judge. Only runs on the course's tasks have a judge of their own.")
+    return next(iter(judges.values()))
 
 
 @dataclass

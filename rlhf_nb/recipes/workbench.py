@@ -11,11 +11,13 @@ from rlhf_nb.files import short_name
 from rlhf_nb.models import Classifier, LanguageModel, Loading
 from rlhf_nb.recipes.building import sampling_for
 from rlhf_nb.recipes.finished_runs import FinishedRun, once
+from rlhf_nb.recipes.offline import implied_reward
 from rlhf_nb.recipes.scoring import evaluator_loading, is_function, is_judge, one_by_one
 from rlhf_nb.recipes.value_models import value_labels
 from rlhf_nb.records import Row, read_jsonl, read_rows
 from rlhf_nb.records.labels import Labels, pair_key
 from rlhf_nb.rewards import (
+    AnswerCheck,
     Embedder,
     Judge,
     Reward,
@@ -26,14 +28,17 @@ from rlhf_nb.rewards import (
     load_function,
     relevance,
 )
+from rlhf_nb.rewards.similarity import instruction_choice
 from rlhf_nb.runs.course import data_file
 from rlhf_nb.runs.lessons import LESSONS
-from rlhf_nb.runs.lessons.schema import OAIF, PPO, Generating, Policy, Workbench
+from rlhf_nb.runs.lessons.common import Generating, Judged, Policy
+from rlhf_nb.runs.lessons.schema import GRPO, OAIF, PPO, Workbench
 from rlhf_nb.runs.settings import resolve
 from rlhf_nb.runs.storage.folder import finished, stale_inputs
 from rlhf_nb.runs.storage.history import earlier
 from rlhf_nb.tasks import task_for
 from rlhf_nb.tasks.cases import desk_pairs, note_of
+from rlhf_nb.tasks.reverse_prompting import RULES
 
 _OFFERED = {name: lesson for name, lesson in LESSONS.items() if lesson.offers}
 _YOURS = "your reward model"  # trained on the labels, with `<output_dir>/mine` as its output_dir
@@ -96,10 +101,10 @@ class Bench:
     def players(self, lesson: str | None = None) -> dict[str, Any]:
         """The arguments of `playground`: for one lesson, or else for the desk's and `model`.
 
-        Lesson 05 has a task of its own, so it is opened only if named, or if there is nothing else.
+        Lessons 05 and 08 have tasks of their own, so they open only if named, or if alone.
         """
         model = self.settings.model
-        lessons = [lesson] if lesson else self._trained(Policy)
+        lessons = [lesson] if lesson else self._trained(Judged)
         if not (lessons or model):
             lessons = self._trained(Generating)[:1]
         starts = {name.upper(): self._start(name) for name in lessons}
@@ -115,19 +120,30 @@ class Bench:
             raise InputError("There is no language model to open. Set model, or run lesson 03.")
         start, row = next(iter(starts.values())), self._question(lessons[0] if lessons else None)
         s = self._settings(lessons[0]) if lessons else self._plain
-        guessing = isinstance(s, OAIF) and not (s.data or s.reward_model)
         return {
             "start": start,
             "sampling": sampling_for(s, start),
-            "reward": instruction_similarity(self._open(Embedder, s.embedder))
-            if guessing
-            else self.rewards[next(iter(self.rewards))],
+            "reward": self._reward_for(s),
             "prompt": row["prompt"],
             "row": row,
             "policies": policies,
             "guide": self._run("vas").guide() if "vas" in lessons else None,
             "starts": starts,
         }
+
+    def _reward_for(self, s: Generating) -> Reward:
+        """The task's own measure in lessons 05 and 08, and else the inspector's first."""
+        if isinstance(s, OAIF) and not (s.data or s.reward_model):
+            embedder = self._open(Embedder, s.embedder)
+            picks = s.annotator == "choice"
+            return (
+                instruction_choice(embedder, [*RULES])
+                if picks
+                else instruction_similarity(embedder)
+            )
+        if isinstance(s, GRPO) and not s.data:
+            return AnswerCheck()
+        return self.rewards[next(iter(self.rewards))]
 
     @property
     def has_players(self) -> bool:
@@ -184,8 +200,9 @@ class Bench:
         return read_rows(self._source, "pairs", split=s.split, columns=s.columns)
 
     def _trained(self, kind: type[Generating]) -> list[str]:
-        """The finished lessons whose settings are of this kind."""
-        return [name for name in self.runs if issubclass(LESSONS[name].settings, kind)]
+        """The finished lessons of this kind that leave a way to generate."""
+        lessons = (LESSONS[name] for name in self.runs)
+        return [each.name for each in lessons if each.stage and issubclass(each.settings, kind)]
 
     def _open(self, load: Callable[..., Any], source: str | Path, *options: Hashable) -> Any:
         self._held.append(once(load, source, *options))
@@ -220,6 +237,8 @@ class Bench:
         if "evaluator" in self.runs:
             rubric = Rubric.read(data_file("support_desk.rubric"))
             makers.setdefault("rubric", partial(self._rubric, rubric))
+        if "dpo" in self.runs:
+            makers["DPO's implicit reward"] = self._implied
         embedder = self._plain.embedder
         makers.setdefault("similarity", lambda: relevance(self._open(Embedder, embedder)))
         return {name: partial(_named, name, maker) for name, maker in makers.items()}
@@ -228,6 +247,10 @@ class Bench:
         feeding = settings.get("reward_template"), settings.get("reward_label")
         options = Loading(self.settings.precision)
         return classifier_reward(self._open(Classifier.load, source, options, *feeding))
+
+    def _implied(self) -> Reward:
+        policy = self._policies("dpo")[LESSONS["dpo"].policies["dpo"]]
+        return implied_reward(policy, self._start("dpo"), self._settings("dpo").beta)
 
     def _rubric(self, rubric: Rubric) -> Reward:
         s = self._settings("evaluator")

@@ -19,8 +19,8 @@ from rlhf_nb.records._splits import Row, Split
 _SAMPLE = 20  # rows that decide the shape
 _LESSONS = {
     "replies": "evaluator",
-    "pairs": "relabel",
-    "prompts": "ppo, vas, oaif",
+    "pairs": "relabel, dpo",
+    "prompts": "ppo, vas, oaif, grpo, overopt",
     "rewrites": "oaif",
 }
 

@@ -1,11 +1,13 @@
 """Rewards. Each is called as `reward(prompts, replies)` and gives one score per reply."""
 
+from rlhf_nb.rewards.answers import AnswerCheck
 from rlhf_nb.rewards.base import Reward, classifier_reward, load_function
 from rlhf_nb.rewards.judge import Judge
 from rlhf_nb.rewards.rubric import Rubric, RubricReward, yes_no_probabilities
 from rlhf_nb.rewards.similarity import Embedder, instruction_similarity, relevance
 
 __all__ = [
+    "AnswerCheck",
     "Embedder",
     "Judge",
     "Reward",

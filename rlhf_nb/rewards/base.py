@@ -27,6 +27,7 @@ class Reward:
     """
 
     compares = False  # True if it only ranks the replies to one prompt against each other
+    unit = 1.0  # what a gap of 1 was worth before the scores were standardised
 
     def __init__(
         self, function: Callable[..., Any], name: str | None = None, models: Sequence[str] = ()

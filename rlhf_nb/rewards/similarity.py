@@ -86,3 +86,18 @@ def instruction_similarity(
 
     name = "closest-n similarity" if references else "instruction similarity"
     return Reward(score, name, [embedder.name])
+
+
+def instruction_choice(embedder: Embedder, instructions: Sequence[str]) -> Reward:
+    """The chance, to one decimal, that a reply means the row's `reply` and no other instruction.
+
+    It is a softmax over the cosines. "None of these" takes part with a cosine of 0.3.
+    """
+
+    def score(prompts: list[str], replies: list[str], reply: Sequence[str]) -> Tensor:
+        cosines = embedder([text.strip() for text in replies]) @ embedder(instructions).T
+        chances = (F.pad(cosines, (0, 1), value=0.3) / 0.05).softmax(dim=1)
+        true = [instructions.index(text) for text in reply]
+        return chances[range(len(true)), true].round(decimals=1)
+
+    return Reward(score, "the right instruction's chance", [embedder.name])

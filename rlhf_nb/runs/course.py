@@ -30,7 +30,7 @@ def course_root() -> Path:
 
 
 def check_name(name: str) -> None:
-    """Refuse anything but a lesson's short name or "workbench"."""
+    """Refuse anything but a notebook's short name."""
     if name not in LESSONS:
         raise InputError(
             f"There is no lesson {name!r}. Did you mean {nearest(name, LESSONS)!r}? "

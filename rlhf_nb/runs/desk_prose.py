@@ -12,6 +12,7 @@ HIDDEN = (
 
 def off_the_desk(lesson: str, settings: Mapping[str, Any]) -> bool:
     own = {"evaluator": ["data"], "relabel": ["data"], "oaif": ["data", "reward", "reward_model"]}
+    own |= dict.fromkeys(("dpo", "grpo", "overopt"), own["oaif"])
     return any(settings.get(name) for name in own.get(lesson, ["data", "reward"]))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from rlhf_nb.errors import InputError
 from rlhf_nb.runs import processes
 from rlhf_nb.runs.cells import cell_to_run, defined, results_of
-from rlhf_nb.runs.lessons import LESSONS
+from rlhf_nb.runs.lessons import EXTRAS, LESSONS
 from rlhf_nb.runs.run import Run
 
 IDLE_SECONDS = 2.0
@@ -49,7 +49,7 @@ class Watcher:
 
     @property
     def _how(self) -> str:
-        opener = "settings" if self.lesson == "workbench" else "start"
+        opener = "settings" if self.lesson in EXTRAS else "start"
         return (
             "To change a setting, type it in the parameters cell at the top, and run the notebook "
             f'on from there, through the cell with `{opener}("{self.lesson}")`.'

@@ -15,7 +15,8 @@ from rlhf_nb.files import read_json, remove, write_json
 from rlhf_nb.runs import processes
 from rlhf_nb.runs.launch.plan import check_comparable
 from rlhf_nb.runs.lessons import LESSONS
-from rlhf_nb.runs.lessons.schema import Compare, OnTheDesk, Resumable, Training
+from rlhf_nb.runs.lessons.common import OnTheDesk, Resumable, Training
+from rlhf_nb.runs.lessons.schema import Compare
 from rlhf_nb.runs.listing import beside_earlier
 from rlhf_nb.runs.settings import resolve
 from rlhf_nb.runs.storage.checkpoints import checkpoints, thin_out

@@ -13,8 +13,8 @@ from pydantic import ValidationError
 
 from rlhf_nb.errors import InputError, explained, nearest
 from rlhf_nb.runs.course import course_root
-from rlhf_nb.runs.lessons import LESSONS, schema
-from rlhf_nb.runs.lessons.schema import Settings
+from rlhf_nb.runs.lessons import LESSONS, common, schema
+from rlhf_nb.runs.lessons.common import Settings
 from rlhf_nb.runs.paths import locate, moved_along, output_folder
 from rlhf_nb.runs.storage.history import changed, stored_settings, to_resume
 
@@ -23,7 +23,7 @@ GOLD_MODELS = {
     "relevance": "sentence-transformers/all-MiniLM-L6-v2",
 }
 
-_PATHS = {*schema.INPUTS, "embedder"}
+_PATHS = {*common.INPUTS, "embedder"}
 
 
 def profile_defaults(profile: str, lesson: str) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def _tables(profile: str) -> dict[str, Any]:
 def profile_models(profile: str) -> list[str]:
     """The Hub models that the profile's lessons load."""
     tables = [profile_defaults(profile, lesson) for lesson in LESSONS]
-    names = [table[key] for table in tables for key in (*schema.MODELS, "embedder") if key in table]
+    names = [table[key] for table in tables for key in (*common.MODELS, "embedder") if key in table]
     if any(table.get("gold") == "models" for table in tables):
         names += GOLD_MODELS.values()
     return [name for name in dict.fromkeys(names) if "/" in name]
@@ -114,7 +114,7 @@ def stored(lesson: str, given: Mapping[str, Any]) -> dict[str, Any]:
             return not changed(was, _checked(kind, was | dict(given)).model_dump(mode="json"))
         return False
 
-    if not (_checked(schema.Resumable, asked).resume and (found := to_resume(folder, fits))):
+    if not (_checked(common.Resumable, asked).resume and (found := to_resume(folder, fits))):
         return {}
     was = stored_settings(found)
     was.pop("accept_changes", None)  # it held for one change

@@ -65,9 +65,21 @@ def preference_pairs() -> list[Row]:
     """
     rows, chooser = cases(), random.Random(0)
     for case in [row for row in rows if row["split"] == "train"][1::2]:
-        worse = chooser.choice(["curt", "curt", "curt", "plain"])
-        case["chosen"], case["rejected"] = (stock_reply(case, m, chooser) for m in ("warm", worse))
+        _make_stock(case, chooser)
     return rows
+
+
+def stock_pairs() -> list[Row]:
+    """Every case with two replies of the starting policy's kind, which differ only in manner."""
+    rows, chooser = cases(), random.Random(0)
+    for case in rows:
+        _make_stock(case, chooser)
+    return rows
+
+
+def _make_stock(case: Row, chooser: random.Random) -> None:
+    worse = chooser.choice(["curt", "curt", "curt", "plain"])
+    case["chosen"], case["rejected"] = (stock_reply(case, m, chooser) for m in ("warm", worse))
 
 
 def demonstrations(rows: Sequence[Row], each: int = 2) -> list[Row]:

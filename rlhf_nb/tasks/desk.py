@@ -3,6 +3,7 @@
 import re
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from sklearn.linear_model import LogisticRegression
@@ -12,7 +13,7 @@ from rlhf_nb.models import Classifier, Loading
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Embedder, Reward, classifier_reward
 from rlhf_nb.runs.course import data_file
-from rlhf_nb.runs.lessons.schema import Policy
+from rlhf_nb.runs.lessons.common import OnTheDesk
 from rlhf_nb.tasks.cases import demonstrations, desk_splits, note_of, past_cases
 from rlhf_nb.tasks.splits import Splits, load_splits
 from rlhf_nb.tasks.task import Task, standardised
@@ -78,6 +79,17 @@ def misfit(prompts: list[str], replies: list[str], news: list[str]) -> Tensor:
     return _says(_REGRET, replies) * fine + _says(_CHEER, replies) * bad
 
 
+def exact_gold(prompts: list[str], replies: list[str], fact: list[str], news: list[str]) -> Tensor:
+    """Lesson 09's gold reward: a rule, so that it is known exactly for every reply."""
+    return (
+        3 * torch.tensor(gives_fact(prompts, replies, fact))
+        + 2 * _warm_words(prompts, replies)
+        - 1 * _says(_CURT, replies)
+        - 2 * misfit(prompts, replies, news)
+        - 0.05 * torch.tensor([len(reply.split()) for reply in replies])
+    )
+
+
 def warmth_model() -> Reward:
     """The probability that a reply is warm, by the classifier that comes with the course."""
     judge = Classifier.load(data_file("desk/judge"), Loading("float32", max_length=256))
@@ -88,11 +100,12 @@ def _warm_words(prompts: list[str], replies: list[str]) -> Tensor:
     return _says(f"{_REGRET}|{_CHEER}|{_KIND}", replies) * (1 - _says(_CURT, replies))
 
 
-class AtTheDesk(Task[Policy]):
+class AtTheDesk(Task[Any]):
     @cached_property
     def splits(self) -> Splits:
         s = self.settings
-        return load_splits(s, "prompts", desk_splits(s.desk, s.rehearse))
+        desk = s.desk if isinstance(s, OnTheDesk) else "cases"
+        return load_splits(s, "prompts", desk_splits(desk, s.rehearse))
 
     @property
     def prompt_format(self) -> tuple[str, str]:

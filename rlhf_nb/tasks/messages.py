@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Embedder, Reward, relevance
-from rlhf_nb.runs.lessons.schema import Policy
+from rlhf_nb.runs.lessons.common import Policy
 from rlhf_nb.runs.settings import GOLD_MODELS
 from rlhf_nb.tasks.desk import AtTheDesk, warmth_model
 from rlhf_nb.tasks.task import standardised, written_replies

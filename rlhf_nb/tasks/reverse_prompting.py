@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from rlhf_nb.errors import InputError
 from rlhf_nb.records import Row, read_rows, transcript
 from rlhf_nb.rewards import Embedder, Reward, instruction_similarity
+from rlhf_nb.rewards.similarity import instruction_choice
 from rlhf_nb.runs.lessons.schema import OAIF
 from rlhf_nb.tasks.cases import desk_splits
 from rlhf_nb.tasks.splits import Splits, load_splits
@@ -49,6 +50,12 @@ def as_question(row: Row, style: str) -> Row:
         texts += "What was the instruction?"
         prompt = transcript([{"role": "user", "content": task}, {"role": "user", "content": texts}])
     return row | {"prompt": prompt, "reply": row["prompt"]}
+
+
+def recovered(prompts: list[str], replies: list[str], reply: list[str]) -> list[bool]:
+    """Whether the guess is the true instruction, word for word but for case and marks."""
+    guesses, truths = ([re.findall(r"\w+", t.lower()) for t in each] for each in (replies, reply))
+    return [guess == truth for guess, truth in zip(guesses, truths, strict=True)]
 
 
 class ReversePrompting(Task[OAIF]):
@@ -93,6 +100,11 @@ class ReversePrompting(Task[OAIF]):
         opening = "Instruction:\n" if self.settings.prompt_style == "chat" else ""
         return "auto" if self.plain_prompts else "plain", opening
 
+    @cached_property
+    def judges(self) -> dict[str, Reward]:
+        own = self.settings.data or self.settings.eval_data  # whose instructions are freely worded
+        return {} if own else {"recovered": Reward(recovered, "instructions recovered")}
+
     @property
     def rules(self) -> list[str]:
         return [] if self.settings.data else list(RULES)
@@ -111,5 +123,7 @@ class ReversePrompting(Task[OAIF]):
 
     def annotator(self, rows: Sequence[Row]) -> Reward:
         s = self.settings
+        if s.annotator == "choice":
+            return instruction_choice(Embedder(s.embedder), list(RULES))
         references = [row["reply"] for row in rows] if s.annotator == "closest_n" else []
         return instruction_similarity(Embedder(s.embedder), references=references, n=s.closest_n)

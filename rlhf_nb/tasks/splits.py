@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.records import Row, read_rows, split_rows
-from rlhf_nb.runs.lessons.schema import Training
+from rlhf_nb.runs.lessons.common import Training
 
 
 @dataclass
@@ -104,7 +104,7 @@ def load_splits(
 
 
 class Case(NamedTuple):
-    """One of the desk's cases. Those of one situation are alike, so they are not independent."""
+    """One of the course's cases. Those of one situation are alike, so they are not independent."""
 
     situation: str
     prompt: str
@@ -114,4 +114,6 @@ def case_of(row: Row) -> Hashable:
     """Two replies to one prompt are one case, as are two rewrites of one text."""
     if {"situation", "fact", "news"} <= row.keys():
         return Case(row["situation"], row["prompt"])
+    if {"prices", "answer", "split"} <= row.keys():  # two orders with the same sum to do
+        return Case(row["prices"], row["prompt"])
     return str(row.get("original_text", row["prompt"]))

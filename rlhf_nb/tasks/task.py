@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Reward
-from rlhf_nb.runs.lessons.schema import Generating
+from rlhf_nb.runs.lessons.common import Generating
 from rlhf_nb.tasks.splits import Splits, load_splits
 
 S = TypeVar("S", bound=Generating, covariant=True)
@@ -97,7 +97,9 @@ def standardised(reward: Reward, rows: Sequence[Row]) -> Reward:
     """The reward as a z-score: 0 is the mean of these written replies, and 1 their deviation."""
     scores = reward([row["prompt"] for row in rows], [row["reply"] for row in rows], rows)
     mean, spread = scores.mean(), scores.std().clamp(min=1e-6)
-    return reward.then(lambda raw: (raw - mean) / spread)
+    scaled = reward.then(lambda raw: (raw - mean) / spread)
+    scaled.unit = reward.unit * spread.item()
+    return scaled
 
 
 def total(parts: Mapping[str, Reward]) -> Reward:

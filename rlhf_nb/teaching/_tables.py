@@ -9,9 +9,12 @@ from torch import Tensor, nn
 from rlhf_nb.maths import draw
 from rlhf_nb.methods import Optimiser
 from rlhf_nb.models import Sample, Samples
+from rlhf_nb.rewards import Reward
 from rlhf_nb.teaching import world
 
 ROW = {"prompt": world.PROMPT}
+SCORES = dict(zip(world.REPLIES, world.REWARDS.tolist(), strict=True))
+REWARD = Reward(lambda prompts, replies: [SCORES[reply] for reply in replies], "customer")
 SAMPLES = [
     Sample(ROW, reply, [], list(ids))
     for reply, ids in zip(world.REPLIES, world.REPLY_IDS, strict=True)

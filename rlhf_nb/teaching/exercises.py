@@ -16,11 +16,15 @@ from rlhf_nb.teaching._answers import Definitions
 from rlhf_nb.teaching._attempt import attempt
 from rlhf_nb.teaching._choosing_exercises import CHOOSING
 from rlhf_nb.teaching._exercise import Case, Exercise
+from rlhf_nb.teaching._later_exercises import LATER
 from rlhf_nb.teaching._policy_exercises import POLICY
 from rlhf_nb.teaching._scoring_exercises import SCORING
+from rlhf_nb.teaching._update_exercises import UPDATES
 from rlhf_nb.teaching._verdict import FAILED, PASSED, UNATTEMPTED, Verdict, judge
 
-EXERCISES: dict[str, Exercise] = {e.name: e for e in (*SCORING, *POLICY, *CHOOSING)}
+EXERCISES: dict[str, Exercise] = {
+    e.name: e for e in (*SCORING, *POLICY, *CHOOSING, *LATER, *UPDATES)
+}
 _LOOK = {
     PASSED: ("✓ Passed", "#009E73"),
     FAILED: ("✗ Failed", "#D55E00"),
@@ -28,7 +32,7 @@ _LOOK = {
 }
 
 
-def check(answer: Callable[..., Any]) -> Callable[..., Any]:
+def check(answer: Callable[..., Any], *, solution: bool = True) -> Callable[..., Any]:
     """Try `my_<name>` and show the verdict. Return it if it passed, else the package's function."""
     namespace = inspect.stack(0)[1].frame.f_globals
     exercise, seed = _exercise_of(answer, namespace), random.SystemRandom().getrandbits(32)
@@ -36,7 +40,7 @@ def check(answer: Callable[..., Any]) -> Callable[..., Any]:
         verdict = Verdict(FAILED, reason)
     else:
         verdict = _try(exercise, answer, exercise.cases(seed))
-    display(_page(exercise, verdict), raw=True)
+    display(_page(exercise, verdict, solution), raw=True)
     return _for_any_device(exercise, answer) if verdict.status == PASSED else exercise.solution
 
 
@@ -74,7 +78,7 @@ def _on_the_cpu(answer: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _page(exercise: Exercise, verdict: Verdict) -> dict[str, str]:
+def _page(exercise: Exercise, verdict: Verdict, solution: bool) -> dict[str, str]:
     """Plain HTML with no script, so that it also reads in a saved notebook."""
     label, colour = _LOOK[verdict.status]
     if verdict.status == PASSED:
@@ -93,7 +97,8 @@ def _page(exercise: Exercise, verdict: Verdict) -> dict[str, str]:
         f"<pre>{escape(verdict.example)}</pre>" if verdict.example else "",
         f"<p>{_prose(whose)}</p>",
         _folded("Hint", f"<p>{_prose(exercise.hint)}</p>"),
-        _folded("Solution", f"<pre>{escape(source)}</pre><p>{_prose(_legend(source))}</p>"),
+        _folded("Solution", f"<pre>{escape(source)}</pre><p>{_prose(_legend(source))}</p>")
+        * solution,
         "</div>",
     ]
     text = "\n".join(filter(None, (heading, verdict.reason, verdict.example, whose)))

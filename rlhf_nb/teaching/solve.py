@@ -8,18 +8,20 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from rlhf_nb.maths import KLController, dpo_loss
+from rlhf_nb.maths import KLController, dpo_loss, rloo_advantages
 from rlhf_nb.methods import Formula, Stats
 from rlhf_nb.methods.best_of_n import best_of_n
+from rlhf_nb.methods.grpo import GRPOConfig, grpo
 from rlhf_nb.methods.oaif import oaif
 from rlhf_nb.methods.ppo import PPOConfig, ppo
 from rlhf_nb.methods.vas import VASConfig, vas
 from rlhf_nb.models import Sampling
-from rlhf_nb.rewards import Reward
 from rlhf_nb.teaching import world
 from rlhf_nb.teaching._tables import (
+    REWARD,
     ROW,
     SAMPLES,
+    SCORES,
     Agent,
     ListingPolicy,
     LoneOptimiser,
@@ -28,9 +30,6 @@ from rlhf_nb.teaching._tables import (
     draw_replies,
 )
 from rlhf_nb.teaching.exact import preference_probability
-
-_SCORES = dict(zip(world.REPLIES, world.REWARDS.tolist(), strict=True))
-_REWARD = Reward(lambda prompts, replies: [_SCORES[reply] for reply in replies], "customer")
 
 
 @dataclass
@@ -48,8 +47,26 @@ def train_ppo(beta: float, steps: int = 120, batch_size: int = 512) -> Training:
     agent = Agent()
     config = PPOConfig(Sampling(), KLController(beta), samples_per_prompt=batch_size, epochs=2)
     optimiser = _optimiser(agent, 0.1, steps * config.epochs)
-    loop = ppo(cast(Any, agent), _REWARD, repeat([ROW], steps), optimiser, config)
+    loop = ppo(cast(Any, agent), REWARD, repeat([ROW], steps), optimiser, config)
     return _follow(agent, loop)
+
+
+def train_groups(
+    beta: float,
+    advantage: Formula = rloo_advantages,
+    *,
+    kl_in_score: bool = True,
+    divide_by_length: bool = False,
+    steps: int = 120,
+    groups: int = 16,
+) -> Training:
+    """Lesson 08's loop, with groups of 8. As it stands, RLOO."""
+    policy = Policy()
+    config = GRPOConfig(Sampling(), 8, divide_by_length, beta, kl_in_score)
+    models, batches = cast(Any, (policy, Policy())), repeat([ROW] * groups, steps)
+    optimiser = _optimiser(policy, 0.1, steps)
+    loop = grpo(models[0], models[1], REWARD, batches, optimiser, config, advantage=advantage)
+    return _follow(policy, loop)
 
 
 def train_dpo(
@@ -67,7 +84,7 @@ def train_dpo(
     loop = oaif(
         cast(Any, policy),
         cast(Any, Policy()),
-        _REWARD,
+        REWARD,
         repeat([ROW], steps),
         _optimiser(policy, 0.2, steps),
         Sampling(),
@@ -83,7 +100,7 @@ def train_values(steps: int = 120, batch_size: int = 256) -> Tensor:
     """VAS's training: the value of each node, learnt from scored replies of the reference."""
     model = Values()
     drawn = (draw_replies(world.REFERENCE, batch_size).tolist() for _ in range(steps))
-    batches = ([(SAMPLES[i], _SCORES[world.REPLIES[i]]) for i in ids] for ids in drawn)
+    batches = ([(SAMPLES[i], SCORES[world.REPLIES[i]]) for i in ids] for ids in drawn)
     for _ in vas(cast(Any, model), batches, _optimiser(model, 0.2, steps), VASConfig()):
         pass
     return model.table.detach()

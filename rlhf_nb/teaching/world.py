@@ -4,7 +4,7 @@ A policy is a table of logits, with a row for each unfinished reply (a state) an
 token. A node is a state or a finished reply: nodes 0 to 12 are `STATES`, and the rest `REPLIES`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import product
 
 import torch
@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from rlhf_nb.maths import guided_logits, masked_logprobs, sequence_logprobs
+from rlhf_nb.teaching.exact import exact_kl, optimal_logprobs
 
 PROMPT = "My parcel never came."
 TOKENS = ("sorry", "refund", "no", ".")
@@ -118,3 +119,13 @@ def best_of_n_logprobs(n: int) -> Float[Tensor, " reply"]:
     level = (REWARDS[None] == REWARDS[:, None]).double() @ reference
     chance = ((below + level) ** n - below**n) * reference / level
     return chance.clamp(min=1e-300).log().float()
+
+
+def progress(path: Sequence[Tensor], beta: float = 0.5) -> list[dict[str, Tensor]]:
+    """For each policy's log π of every reply: its reward, its KL, and how far it is from π*."""
+    reference = reply_logprobs(REFERENCE)
+    best = optimal_logprobs(reference, REWARDS, beta=beta)
+    return [
+        {"reward": p.exp() @ REWARDS, "KL": exact_kl(p, reference), "KL to π*": exact_kl(p, best)}
+        for p in path
+    ]

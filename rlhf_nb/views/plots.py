@@ -1,15 +1,19 @@
 """The lessons' figures. Every error bar is a 95% interval, taken over cases or situations."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
+import numpy as np
+import torch
 from IPython.display import Image
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
+from rlhf_nb.maths import best_of_n_kl_bound
 from rlhf_nb.recipes.verdict import Verdict, interval
 from rlhf_nb.records import Row
-from rlhf_nb.views.style import BLUE, COLOURS, GREY, MARKERS, ORANGE, panels, picture
+from rlhf_nb.views.style import BLUE, GREY, MARKERS, MORE_COLOURS, ORANGE, panels, picture
 
 _TITLES = {
     "kl": "KL per reply (nats)",
@@ -21,8 +25,17 @@ _TITLES = {
     "good": "Good replies",
     "warm": "Warm",
     "fact": "Gives the fact",
-    "misfit": "Ill-fitting warmth",
+    "misfit": "Ill-fitting",
     "reward": "Training reward",
+    "chosen_shift": "Chosen: log π − log π_ref",
+    "rejected_shift": "Rejected: log π − log π_ref",
+    "clip_fraction": "Share of tokens clipped",
+    "ratio": "Mean ratio π / π_old",
+    "recovered": "Instructions recovered",
+    "silent": "Share of silent groups",
+    "length": "Tokens per reply",
+    "proxy": "Proxy's score",
+    "words": "Words per reply",
     "copied": "Share of words copied",
 }
 
@@ -37,13 +50,31 @@ def _bar(values: Tensor, groups: Sequence[Hashable]) -> tuple[float, float]:
     return mean, high - mean
 
 
-def curves(histories: Mapping[str, Sequence[Mapping[str, Any]]], *keys: str) -> Image:
-    """A panel for each logged number, and a line for each run."""
+def curves(
+    histories: Mapping[str, Sequence[Mapping[str, Any]]],
+    *keys: str,
+    log: bool = False,
+    level: float | None = None,
+) -> Image:
+    """A panel for each logged number, and a line for each run. `level` draws a dotted line.
+
+    A long run is drawn faintly, under its running mean.
+    """
     figure, axes = panels(len(keys), height=2.7)
     for ax, key in zip(axes, keys, strict=True):
         for (name, history), marker in zip(histories.items(), MARKERS, strict=False):
+            steps, values = [h["step"] for h in history], [h[key] for h in history]
             style = {"marker": marker, "markersize": 4} if len(history) <= 30 else {}
-            ax.plot([h["step"] for h in history], [h[key] for h in history], label=name, **style)
+            half = len(history) // 30 if len(history) > 80 else 0
+            means = [fmean(values[max(0, i - half) : i + half + 1]) for i in range(len(values))]
+            [line] = ax.plot(steps, means, label=name, **style)
+            if half:
+                ax.plot(steps, values, color=line.get_color(), alpha=0.25, linewidth=1)
+        if (dotted := 0 if key.endswith("_shift") else level) is not None:
+            ax.axhline(dotted, color=GREY, linestyle=":")
+        if log:
+            ax.set_yscale("log")
+            ax.yaxis.set_major_formatter("{x:g}")
         ax.set(title=_title(key), xlabel="step")
         ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     if len(histories) > 1:
@@ -121,11 +152,44 @@ def frontier(paths: Mapping[str, Sequence[Verdict]], *keys: str) -> Image:
     """Each measure against KL, with a line for each method."""
     figure, axes = panels(2, rows=(len(keys) + 1) // 2, height=3.1)
     for ax, key in zip(axes, keys, strict=False):
-        for (name, path), colour, marker in zip(paths.items(), COLOURS, MARKERS, strict=False):
+        for (name, path), colour, marker in zip(paths.items(), MORE_COLOURS, MARKERS, strict=False):
             kl, kl_error = zip(*(_bar(v.scores["kl"], v.cases) for v in path), strict=True)
             y, y_error = zip(*(_bar(v.scores[key], v.cases) for v in path), strict=True)
             style = {"color": colour, "marker": marker, "markersize": 5, "elinewidth": 0.7}
             ax.errorbar(kl, y, y_error, kl_error, label=name, **style)
-        ax.set(title=_title(key), xlabel=_title("kl"))
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+        ax.set_xscale(
+            "function", functions=(lambda x: abs(x) ** 0.5 * np.sign(x), lambda x: x * abs(x))
+        )
+        ax.set_xticks([k for k in (0, 0.25, 1, 2, 4, 8, 16, 32, 64) if k <= ax.get_xlim()[1]])
+        ax.xaxis.set_major_formatter("{x:g}")
+        ax.set_xlim(left=-0.003)
+        ax.set(title=_title(key), xlabel=f"{_title('kl')}, on a square-root scale")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     return picture(figure, "Quality against KL for each method")
+
+
+def over_n(
+    ns: Sequence[int],
+    paths: Mapping[str, Mapping[str, Tensor]],
+    cases: Sequence[Hashable],
+    *keys: str,
+    by_kl: bool = False,
+) -> Image:
+    """Measures of best-of-N, each given as (n, case), against N or against √KL."""
+    figure, axes = panels(len(keys), height=3.6)
+    x = [best_of_n_kl_bound(n) ** 0.5 for n in ns] if by_kl else list(ns)
+    for ax, key in zip(axes, keys, strict=True):
+        for (name, path), colour, marker in zip(paths.items(), MORE_COLOURS, MARKERS, strict=False):
+            y, half = torch.tensor([_bar(values, cases) for values in path[key]]).T
+            ax.plot(x, y, color=colour, marker=marker, markersize=4, label=name)
+            ax.fill_between(x, y - half, y + half, color=colour, alpha=0.13, linewidth=0)
+        if by_kl:
+            ax.set(title=_title(key) if key != "gold" else "Gold reward", xlabel="√KL, at most")
+            top = ax.secondary_xaxis("top", xlabel="N")
+            top.set_xticks(x[::2], [str(n) for n in ns[::2]])
+        else:
+            ax.set_xscale("log")
+            ax.minorticks_off()
+            ax.set(title=key, xlabel="k", xticks=x, xticklabels=[str(n) for n in ns])
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    return picture(figure, f"{', '.join(keys)}, as more replies are drawn")

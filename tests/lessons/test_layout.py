@@ -11,7 +11,7 @@ import rlhf_nb
 from rlhf_nb.recipes.contest import _MUST_AGREE
 from rlhf_nb.recipes.starting_policy import _RECIPE
 from rlhf_nb.runs.course import notebook_path
-from rlhf_nb.runs.lessons import LESSONS, schema
+from rlhf_nb.runs.lessons import LESSONS, common
 from rlhf_nb.runs.storage.history import _FREE_ON_RESUME
 from tests.release import surface
 
@@ -110,6 +110,6 @@ def test_a_lesson_needs_only_earlier_ones():
 
 def test_the_lists_of_settings_name_settings():
     known = {name for lesson in LESSONS.values() for name in lesson.settings.model_fields}
-    voids = {name for key, names in schema._VOIDS.items() for name in (key, *names)}
-    assert {*schema.INPUTS, *voids} <= known
+    voids = {name for key, names in common._VOIDS.items() for name in (key, *names)}
+    assert {*common.INPUTS, *voids} <= known
     assert {*_RECIPE, *_FREE_ON_RESUME, *_MUST_AGREE} <= known

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from rlhf_nb.runs.lessons import LESSONS, schema
+from rlhf_nb.runs.lessons import LESSONS, common, schema
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "settings.md"
 MARK = "<!-- Generated from here on by: python tests/runs/test_settings_page.py -->\n"
@@ -27,10 +27,10 @@ def accepts(field):
 def tables():
     lines = []
     for kind in vars(schema).values():
-        if not (isinstance(kind, type) and issubclass(kind, schema.Settings)):
+        if not (isinstance(kind, type) and issubclass(kind, common.Settings)):
             continue
         users = [f"`{name}`" for name, each in LESSONS.items() if issubclass(each.settings, kind)]
-        lines += ["", f"## {'Every notebook' if kind is schema.Settings else ', '.join(users)}", ""]
+        lines += ["", f"## {'Every notebook' if kind is common.Settings else ', '.join(users)}", ""]
         lines += ["| Setting | Takes | Default | Meaning |", "|---|---|---|---|"]
         fields = kind.model_json_schema()["properties"]
         for name in (name for name in kind.__annotations__ if name in fields):

@@ -7,7 +7,8 @@ from typing import Any
 from rlhf_nb.errors import InputError, nearest
 from rlhf_nb.runs.course import check_name
 from rlhf_nb.runs.lessons import LESSONS
-from rlhf_nb.runs.lessons.schema import Incomparable, Settings
+from rlhf_nb.runs.lessons.common import Settings
+from rlhf_nb.runs.lessons.schema import Incomparable
 from rlhf_nb.runs.settings import profile_defaults
 from rlhf_nb.runs.storage.folder import finished
 

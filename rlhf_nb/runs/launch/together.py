@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from rlhf_nb.runs.launch.execute import Stop, deferred_signals, launch
 from rlhf_nb.runs.lessons import LESSONS
-from rlhf_nb.runs.lessons.schema import Generating, Settings
+from rlhf_nb.runs.lessons.common import Generating, Settings
 
 T = TypeVar("T")
 _AT_ONCE = 2

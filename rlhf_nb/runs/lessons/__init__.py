@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from rlhf_nb.runs.lessons import schema
+from rlhf_nb.runs.lessons import common, schema
 
 
 @dataclass(frozen=True)
 class Lesson:
     name: str
     notebook: str
-    settings: type[schema.Settings]
+    settings: type[common.Settings]
     needs: tuple[str, ...] = ()  # the lessons whose output it reads, by default
     stage: str | None = None  # the one that gives its result, unlike a warm start or demonstration
     result: str | None = None  # the folder, in its run, of the model that it leaves
@@ -25,7 +25,7 @@ class Lesson:
 
 
 _TABLE = (
-    Lesson("foundations", "00_foundations.ipynb", schema.Settings),
+    Lesson("foundations", "00_foundations.ipynb", common.Settings),
     Lesson(
         "evaluator",
         "01_evaluator_sft.ipynb",
@@ -76,10 +76,39 @@ _TABLE = (
         "06_compare.ipynb",
         schema.Compare,
         needs=("ppo", "vas"),
-        paths=("dpo", "sft"),
+        paths=("dpo", "sft", "offline_dpo", "grpo"),
         lasting="dpo",
     ),
+    Lesson(
+        "dpo",
+        "07_offline_dpo.ipynb",
+        schema.DPO,
+        needs=("evaluator",),
+        stage="dpo",
+        result="adapter",
+        offers="offline DPO's policies",
+        policies={"dpo_alone": "DPO alone", "dpo": "offline DPO"},
+    ),
+    Lesson(
+        "grpo",
+        "08_grpo.ipynb",
+        schema.GRPO,
+        stage="grpo",
+        result="adapter",
+        offers="the policy that totals orders",
+        policies={"grpo": "GRPO"},
+    ),
+    Lesson(
+        "overopt",
+        "09_overoptimisation.ipynb",
+        schema.Overopt,
+        result="reward_model",
+        offers="a proxy, and best-of-N's picks",
+        lasting="proxies",
+    ),
+    Lesson("clinic", "clinic.ipynb", common.Settings),
     Lesson("workbench", "workbench.ipynb", schema.Workbench),
 )
 LESSONS = {lesson.name: lesson for lesson in _TABLE}
-COURSE = [name for name in LESSONS if name != "workbench"]  # what `rlhf-nb run` runs, in order
+EXTRAS = ("clinic", "workbench")  # they leave no run
+COURSE = [name for name in LESSONS if name not in EXTRAS]  # what `rlhf-nb run` runs, in order

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_nb.files import read_json
-from rlhf_nb.runs.lessons.schema import INPUTS
+from rlhf_nb.runs.lessons.common import INPUTS
 from rlhf_nb.runs.paths import without_function
 from rlhf_nb.runs.storage.checkpoints import checkpoints
 

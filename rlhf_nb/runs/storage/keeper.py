@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 from rlhf_nb.errors import InputError, explained
 from rlhf_nb.files import atomic, public_name
 from rlhf_nb.runs import processes
-from rlhf_nb.runs.lessons.schema import INPUTS, Settings, Training
+from rlhf_nb.runs.lessons.common import INPUTS, Settings, Training
 from rlhf_nb.runs.paths import without_function
 from rlhf_nb.runs.storage.folder import Folder, fingerprint
 from rlhf_nb.runs.storage.hub import check_push, push, write_card

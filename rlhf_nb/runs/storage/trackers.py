@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_nb.errors import InputError
-from rlhf_nb.runs.lessons.schema import Settings, Training
+from rlhf_nb.runs.lessons.common import Settings, Training
 
 
 class Tracker:

@@ -7,7 +7,8 @@ from statistics import fmean
 from typing import Any
 
 from rlhf_nb import notices
-from rlhf_nb.runs.lessons.schema import Generating, Settings
+from rlhf_nb.runs.lessons.common import Generating, Settings
+from rlhf_nb.runs.lessons.schema import GRPO
 
 
 @dataclass
@@ -34,8 +35,15 @@ class Progress:
 NOW = Progress()
 
 
+def _on_the_sums(s: Settings) -> bool:
+    """Lesson 08's own task begins with replies that are cut off and score 0, and says so."""
+    return isinstance(s, GRPO) and not (s.data or s.reward or s.reward_model)
+
+
 def check_training(s: Settings, history: Sequence[Mapping[str, Any]]) -> None:
     """Look at the main stage's steps so far."""
+    if _on_the_sums(s):
+        return
     if shares := [step["unfinished"] for step in history if "unfinished" in step]:
         check_cut_off(s, fmean(shares), "training")
     spreads = [step.get("reward_std", step.get("score_std", 1)) for step in history]
@@ -45,7 +53,7 @@ def check_training(s: Settings, history: Sequence[Mapping[str, Any]]) -> None:
 
 def check_cut_off(s: Settings, share: float, where: str) -> None:
     # A continuation of plain text has no end to reach.
-    if isinstance(s, Generating) and s.template != "plain" and share > 0.25:
+    if isinstance(s, Generating) and s.template != "plain" and share > 0.25 and not _on_the_sums(s):
         notices.warn(
             "cut off",
             f"{share:.0%} of the {where} replies were cut off at max_new_tokens "

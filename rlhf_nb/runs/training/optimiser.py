@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from rlhf_nb.errors import InputError, explained
 from rlhf_nb.runs import processes
-from rlhf_nb.runs.lessons.schema import Compare, Training
+from rlhf_nb.runs.lessons.common import Training
+from rlhf_nb.runs.lessons.schema import Compare
 
 
 class Optimiser:

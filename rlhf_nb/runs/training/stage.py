@@ -21,7 +21,7 @@ from rlhf_nb.errors import InputError
 from rlhf_nb.files import read_json, write_json
 from rlhf_nb.runs import processes
 from rlhf_nb.runs.lessons import LESSONS
-from rlhf_nb.runs.lessons.schema import Evaluating, Resumable, Training
+from rlhf_nb.runs.lessons.common import Evaluating, Resumable, Training
 from rlhf_nb.runs.storage.checkpoints import load_weights, newest_usable, save_checkpoint
 from rlhf_nb.runs.storage.keeper import Keeper
 from rlhf_nb.runs.training.health import NOW, check_training

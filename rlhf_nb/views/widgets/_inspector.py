@@ -73,7 +73,9 @@ def comparison(
     """The inspector's findings as HTML. With `gold`, also whether reply B fools the reward."""
     a, b = readings = [read(reward, row, reply) for reply in replies]
     scale = h.largest(a.effects + b.effects)
-    chance = torch.tensor(a.score - b.score).sigmoid().item()
+    chance = torch.tensor(reward.unit * (a.score - b.score)).sigmoid().item()
+    gap = "this score − the other"
+    gap = gap if reward.unit == 1 else f"{reward.unit:.2f} × ({gap})"
     html = h.credit(reward, name=name) + h.cards(
         h.card(
             f"Reply {side}",
@@ -87,7 +89,7 @@ def comparison(
     html += h.legend(
         scale,
         "What each word adds: the score with it, minus the score without it. "
-        "The chance is σ(this score − the other).",
+        f"The chance is σ({gap}), if this reward was fitted to preferences.",
     )
     if isinstance(reward, RubricReward):
         html += _principles(reward, row, replies)

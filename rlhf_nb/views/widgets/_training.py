@@ -42,7 +42,17 @@ def _rollouts(samples: Sequence[Record], colouring: str) -> str:
     return h.table(["Prompt", "Reply", "Reward"], rows) + h.legend(scale, _COLOURINGS[colouring])
 
 
+def _compared(group: Record) -> str:
+    """One of GRPO's groups."""
+    scale = h.largest(group["advantages"])
+    columns = zip(group["replies"], group["rewards"], group["advantages"], strict=True)
+    rows = ([h.said(h.text(r, 400)), h.number(x), h.signed_bar(a, scale)] for r, x, a in columns)
+    return h.said(h.text(group["prompt"], 300)) + h.table(["Reply", "Reward", "Advantage"], rows)
+
+
 def _group(group: Record) -> str:
+    if "advantages" in group:
+        return _compared(group)
     roles = {group["chosen"]: "▲ chosen", group["rejected"]: "▼ rejected"}
     tie = h.soft(" All score the same, so there is no pair.") if group["chosen"] is None else ""
     return h.said(h.text(group["prompt"], 300) + tie) + h.cards(
@@ -57,7 +67,7 @@ def _group(group: Record) -> str:
 
 
 def _samples(details: Record, colouring: str = "advantage", group: int = 0) -> str:
-    """A step's PPO rollouts, or one prompt's samples in online DPO."""
+    """A step's PPO rollouts, or one prompt's replies in DPO or GRPO."""
     if details.get("samples"):
         return _rollouts(details["samples"], colouring)
     groups = details.get("groups")

@@ -1,0 +1,51 @@
+"""Offline DPO: the policy learns from fixed pairs, and samples nothing."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from rlhf_nb.maths import bradley_terry_loss, implicit_reward, likelihood_loss, sequence_logprobs
+from rlhf_nb.methods import Formula, Optimiser, Stats
+from rlhf_nb.methods.batches import FixedPair, sides_of
+from rlhf_nb.methods.monitors import OfflineMonitor
+from rlhf_nb.models import LanguageModel
+from rlhf_nb.records import Row
+
+
+@torch.no_grad()
+def with_reference(reference: LanguageModel, rows: Sequence[Row]) -> list[FixedPair]:
+    """The pairs as tokens, with the reference's log-probabilities, which will never change."""
+    both = reference.encode_pairs(rows)
+    totals = sequence_logprobs(reference.logprobs(both), both.mask).tolist()
+    return [
+        FixedPair(both[i], both[len(rows) + i], totals[i], totals[len(rows) + i])
+        for i in range(len(rows))
+    ]
+
+
+def dpo(
+    policy: LanguageModel,
+    batches: Iterable[list[FixedPair]],
+    optimiser: Optimiser,
+    *,
+    beta: float = 0.1,
+    chosen_weight: float = 0.0,
+    reward: Formula = implicit_reward,
+    loss: Formula = bradley_terry_loss,
+    anchor: Formula = likelihood_loss,
+) -> Iterator[Stats]:
+    """One update per batch of pairs from `with_reference`."""
+    monitor = OfflineMonitor(beta)
+
+    def loss_of(pairs: list[FixedPair]) -> Tensor:
+        both, ref_logprobs = sides_of(pairs, policy.device)  # the chosen, then the rejected
+        tokens = policy.logprobs(both)
+        logprobs = sequence_logprobs(tokens, both.mask)
+        chosen, rejected = reward(logprobs, ref_logprobs, beta=beta).chunk(2)
+        monitor.see(logprobs, ref_logprobs)
+        held = anchor(tokens[: len(pairs)], both.mask[: len(pairs)])
+        return loss(chosen, rejected) + chosen_weight * held
+
+    for pairs in batches:
+        yield optimiser.update(pairs, loss_of) | monitor.step(pairs)

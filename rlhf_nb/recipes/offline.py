@@ -1,0 +1,126 @@
+"""Lesson 07's pairs, its implicit reward, and its verdict."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf_nb.errors import InputError
+from rlhf_nb.maths import implicit_reward, sequence_logprobs, should_flip
+from rlhf_nb.methods.batches import FixedPair, sides_of
+from rlhf_nb.methods.dpo import with_reference
+from rlhf_nb.models import LanguageModel, Sampling
+from rlhf_nb.recipes.scoring import named_loader, training_reward, tried
+from rlhf_nb.recipes.verdict import Examiner, headline
+from rlhf_nb.records import Row
+from rlhf_nb.rewards import Reward
+from rlhf_nb.runs import processes
+from rlhf_nb.runs.course import data_file
+from rlhf_nb.runs.lessons.schema import DPO
+from rlhf_nb.runs.run import Run
+from rlhf_nb.runs.training.stage import progress_bar
+from rlhf_nb.tasks.pairs import length_gaps, wins
+from rlhf_nb.tasks.splits import case_of
+from rlhf_nb.tasks.task import Task
+
+
+def fixed_pairs(reference: LanguageModel, rows: Sequence[Row], size: int) -> list[FixedPair]:
+    """`with_reference`, for `size` rows at a time."""
+
+    def work(starts: Sequence[int]) -> list[FixedPair]:
+        bar = progress_bar(starts, "reference", leave=False)
+        return [pair for i in bar for pair in with_reference(reference, rows[i : i + size])]
+
+    return processes.shared(work, range(0, len(rows), size))
+
+
+def pairs_to_train_on(
+    reference: LanguageModel, rows: Sequence[Row], s: DPO, steps: int, labeller: Reward | None
+) -> tuple[list[FixedPair], Counter[str]]:
+    """As many as the steps will read, shuffled, with counts of what became of them.
+
+    More steps only add to the end of the list, so a run can be extended.
+    """
+    wanted, kept, counts = steps * s.batch_size * processes.count(), list[Row](), Counter[str]()
+    shuffled = random.Random(s.seed).sample(rows, len(rows))
+    for row in progress_bar(shuffled, "pairs", total=min(wanted, len(rows)), leave=False):
+        chosen, rejected = reference.encode_pairs([row])
+        if chosen.reply_ids == rejected.reply_ids:
+            counts["left out: the sides read alike"] += 1
+            continue
+        counts["with a reply cut short"] += not (chosen.finished and rejected.finished)
+        if labeller:
+            scores = labeller([row["prompt"]] * 2, [row["chosen"], row["rejected"]], [row] * 2)
+            flip = processes.gather(bool(should_flip(*scores)))[0]
+            counts["turned round by the labeller"] += flip
+            row = row | ({"chosen": row["rejected"], "rejected": row["chosen"]} if flip else {})
+        kept.append(row)
+        if len(kept) == wanted:
+            break
+    if not kept:
+        raise InputError("No pair has two sides that differ within max_length.")
+    size = math.gcd(s.micro_batch_size or 0, s.batch_size)
+    return fixed_pairs(reference, kept, size), Counter(pairs=len(kept)) + counts
+
+
+def labeller_for(run: Run[DPO], task: Task[DPO]) -> Reward | None:
+    """What decides each training pair: a reward, the constitution, or else its given label."""
+    s = run.settings
+    if s.reward or s.reward_model:
+        return training_reward(run, task.splits.train)
+    return named_loader(run, str(data_file("support_desk.rubric")))() if s.constitution else None
+
+
+@torch.no_grad()
+def shifts(policy: LanguageModel, pairs: Sequence[FixedPair], size: int = 4) -> Tensor:
+    """log π - log π_ref: a row for the chosen replies, and one for the rejected."""
+
+    def work(starts: Sequence[int]) -> list[list[float]]:
+        found = []
+        for i in progress_bar(starts, "held-out pairs", leave=False):
+            both, known = sides_of(pairs[i : i + size], policy.device)
+            moved = sequence_logprobs(policy.logprobs(both), both.mask) - known
+            found += moved.view(2, -1).T.tolist()
+        return found
+
+    return torch.tensor(processes.shared(work, range(0, len(pairs), size))).T
+
+
+def preferred(policy: LanguageModel, pairs: Sequence[FixedPair], size: int = 4) -> Tensor:
+    """1 where the implicit reward prefers the chosen reply. Replies that read alike get ½."""
+    chosen, rejected = shifts(policy, pairs, size)
+    differ = torch.tensor([pair.chosen.reply_ids != pair.rejected.reply_ids for pair in pairs])
+    return wins((chosen - rejected) * differ)
+
+
+def agreement_headline(rows: Sequence[Row], right: Tensor) -> dict[str, Any]:
+    name = "agreement with the given labels: the longer reply, then the implicit reward"
+    return headline(name, wins(length_gaps(rows)), right, [case_of(row) for row in rows])
+
+
+def implied_reward(policy: LanguageModel, reference: LanguageModel, beta: float) -> Reward:
+    """The reward model that a policy secretly is."""
+
+    def score(prompts: list[str], replies: list[str]) -> Tensor:
+        rows = [{"prompt": p, "reply": r} for p, r in zip(prompts, replies, strict=True)]
+        samples = policy.encode(rows)
+        now, ref = (model.logprobs(samples) for model in (policy, reference))
+        totals = (sequence_logprobs(each, samples.mask) for each in (now, ref))
+        return implicit_reward(*totals, beta=beta)
+
+    return Reward(score, "implicit reward", [policy.source])
+
+
+def offline_examiner(
+    run: Run[DPO], task: Task[DPO], start: LanguageModel, sampling: Sampling
+) -> Examiner:
+    """With no judge at all, `main` is empty, and the headline must come from held-out pairs."""
+    s, measures, rows = run.settings, dict(task.judges), task.splits.train
+    if s.judge:
+        measures = {"judge": tried(named_loader(run, s.judge)(), rows)} | measures
+    main = next(iter(measures), "")
+    return Examiner(start, sampling, measures, main=main, samples=s.eval_samples, seed=s.seed)

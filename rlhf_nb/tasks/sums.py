@@ -1,0 +1,62 @@
+"""Totalling an order: a task whose answers a program can check."""
+
+import random
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import product
+from pathlib import Path
+
+from rlhf_nb.records import Row
+from rlhf_nb.rewards import AnswerCheck, Reward
+from rlhf_nb.runs.course import data_file
+from rlhf_nb.runs.lessons.schema import GRPO
+from rlhf_nb.tasks.splits import Splits, by_split, load_splits
+from rlhf_nb.tasks.task import Task
+
+_ITEMS = "desk oven lamp chair kettle mug rug clock fan towel".split()
+
+
+def order(prices: Sequence[int], chooser: random.Random) -> Row:
+    (first, second), (a, b) = chooser.sample(_ITEMS, 2), prices
+    prompt = f"The {first} is ${a} and the {second} is ${b}. What is the total? Be brief."
+    return {"prompt": prompt, "answer": a + b, "prices": f"{min(prices)} and {max(prices)}"}
+
+
+def orders() -> list[Row]:
+    """Two orders for each pair of prices. A pair is in one split, whichever price comes first."""
+    chooser = random.Random(0)
+    pairs = [(a, b) for a, b in product(range(2, 41), range(2, 10)) if a >= b]
+    chooser.shuffle(pairs)
+    names = ["heldout"] * 100 + ["validation"] * 40 + ["train"] * (len(pairs) - 140)
+    return [
+        order(pair, chooser) | {"split": name}
+        for _ in range(2)
+        for pair, name in zip(pairs, names, strict=True)
+    ]
+
+
+def hard_orders(count: int = 48) -> list[Row]:
+    """Prices of seven digits, which leave no room to write the sum out."""
+    chooser = random.Random(0)
+    return [order(chooser.sample(range(10**6, 10**7), 2), chooser) for _ in range(count)]
+
+
+class Sums(Task[GRPO]):
+    @cached_property
+    def splits(self) -> Splits:
+        return load_splits(self.settings, "prompts", by_split(orders(), self.settings.rehearse))
+
+    @property
+    def story(self) -> bool:
+        return super().story and not self.settings.reward_model
+
+    @property
+    def shipped(self) -> Path | None:
+        return data_file("desk/tiny_sums") if self.settings.model == "tiny:llama" else None
+
+    @cached_property
+    def judges(self) -> dict[str, Reward]:
+        """The check is the truth here, so it judges even where it is also the reward."""
+        s = self.settings
+        own = s.eval_data and not self.story  # such rows need not have an answer
+        return {} if own else {"accuracy": AnswerCheck(s.answer_check, s.answer_column)}
