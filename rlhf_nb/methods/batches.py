@@ -68,7 +68,8 @@ class Groups(Batch):
         Adam scales any gradient up to a full step, even one made of rounding errors.
         """
         alike = (scores.amax(dim=1) == scores.amin(dim=1)).repeat_interleave(scores.shape[1])
-        return self[(~alike | (self.advantages.abs() > 0.01)).nonzero()[:, 0]]
+        pushes = self.advantages.abs() > 0.1 * scores.flatten().abs()  # as with no baseline
+        return self[(~alike | pushes).nonzero()[:, 0]]
 
 
 @dataclass

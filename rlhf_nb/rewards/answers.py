@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
@@ -17,7 +18,8 @@ from rlhf_nb.rewards.base import Reward
 _COLUMNS = ("answer", "solution", "target", "targets", "reply")
 # A minus after a digit or a bracket subtracts, and a comma that no three digits follow lists.
 _NUMBER = re.compile(
-    r"(?:(?<![\w)])[-−])?[$€£]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/\d+)?|(?<![\w.])\.\d+)"
+    r"[$€£]?(?:(?<![\w)])[-−])?[$€£]?"
+    r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/\d+)?|(?<![\w.])\.\d+)"
 )
 
 
@@ -39,7 +41,9 @@ def _as_number(answer: str) -> Fraction | None:
 def _accepted(key: Any) -> list[str]:
     """A list accepts each of its items. In a worked solution, the answer follows `####`."""
     items = [item for item in (key if isinstance(key, list) else [key]) if item == item]  # no NaN
-    texts = (f"{x:f}" if isinstance(x, float) else str(x) for x in items if x is not None)
+    texts = (
+        f"{Decimal(str(x)):f}" if isinstance(x, float) else str(x) for x in items if x is not None
+    )
     return [answer for text in texts if (answer := text.rpartition("####")[2].strip())]
 
 

@@ -30,6 +30,13 @@ BRIEF = {
     "cold_steps": 0,
     "value_samples": 16,
     "strengths": [1],
+    "hard_steps": 0,
+    "pass_prompts": 2,
+    "pass_samples": 2,
+    "label_prompts": 8,
+    "pool_prompts": 4,
+    "pool_size": 4,
+    "labels": [8],
     "plain_checkpoints": False,
 }
 

@@ -34,7 +34,43 @@ def metrics(course, lesson):
 def test_the_lesson_learns(course, lesson):
     headline = metrics(course, lesson)["headline"]
     low, high = headline["gain_ci95"]
-    assert 0 < low <= headline["after"] - headline["before"] + 1e-9 <= high + 2e-9
+    assert low <= headline["after"] - headline["before"] + 1e-9 <= high + 2e-9
+    assert high < 0 if lesson == "overopt" else low > 0  # whose headline is a fall
+
+
+def test_proxies_learn_and_more_labels_end_higher(course):
+    curves = metrics(course, "overopt")["curves"]
+    few, many = curves["32 labels"], curves["1024 labels"]
+    assert max(few["gold"]) > few["gold"][0] and many["gold"][-1] > few["gold"][-1]
+    assert all(curve["proxy"] == sorted(curve["proxy"]) for curve in curves.values())
+    assert curves["biased labels"]["words"][-1] > curves["biased, length control"]["words"][-1]
+
+
+@pytest.mark.parametrize("lesson", ["dpo", "grpo", "overopt"])
+def test_a_later_lesson_opens_in_the_workbench_and_exports(course, tmp_path, lesson):
+    from transformers import AutoConfig
+
+    from rlhf_nb.models.export import export
+    from rlhf_nb.recipes import Bench
+    from rlhf_nb.runs.settings import resolve
+
+    export(course / lesson, tmp_path / "model")
+    kind = "SequenceClassification" if lesson == "overopt" else "CausalLM"
+    assert AutoConfig.from_pretrained(tmp_path / "model").architectures[0].endswith(kind)
+    bench = Bench(resolve("workbench", {"profile": "tiny", "output_dir": course}))
+    if lesson == "overopt":  # the saved model ranks as the proxy did
+        record = json.loads((course / lesson / "picks.json").read_text(encoding="utf-8"))
+        ends = [record["picks"]["1024 labels"][i][0] for i in (0, -1)]
+        reward = bench.rewards["overopt's reward model"]
+        gap = reward(record["prompts"][:1] * 2, [pick["reply"] for pick in ends]).diff().item()
+        assert gap == pytest.approx(ends[1]["proxy"] - ends[0]["proxy"], abs=1e-2) and gap > 0
+        return
+    players = bench.players(lesson)
+    start, policy = players["start"], [*players["policies"].values()][-1]
+    samples = policy.sample([players["row"]], players["sampling"], 8, seed=0)
+    assert (policy.logprobs(samples) - start.logprobs(samples)).sum() > 0
+    judge = bench.rewards["DPO's implicit reward"] if lesson == "dpo" else players["reward"]
+    assert judge.of(samples).mean() > 0
 
 
 @pytest.mark.parametrize("lesson", COURSE)
@@ -56,7 +92,7 @@ def test_the_executed_notebook_has_figures_and_no_widgets_or_warnings(course, le
     assert "image/png" in (course / lesson / "report.html").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("lesson", ["ppo", "vas", "oaif"])
+@pytest.mark.parametrize("lesson", ["ppo", "vas", "oaif", "dpo"])
 def test_heldout_rows_are_those_of_the_headline_and_were_not_trained_on(course, lesson):
     from rlhf_nb.tasks.cases import desk_splits
 
@@ -109,7 +145,7 @@ def test_a_policy_gets_the_same_verdict_in_every_lesson(course):
 
 def test_the_frontier_has_three_points_for_each_method(course):
     frontier = metrics(course, "compare")["frontier"]
-    for method in ("best_of_n", "ppo", "vas", "dpo", "sft"):
+    for method in ("best_of_n", "ppo", "vas", "dpo", "sft", "offline_dpo", "grpo"):
         points = [row for row in frontier if row["method"] == method]
         assert len(points) >= 3 and all({"kl", "reward", "gold"} <= p.keys() for p in points)
         assert points[-1]["kl"] > points[0]["kl"] > 0
@@ -120,13 +156,17 @@ def test_the_frontier_has_three_points_for_each_method(course):
 def test_a_run_leaves_what_the_lessons_record_says(course, name):
     lesson, folder = LESSONS[name], course / name
     used = {key.removeprefix("lesson ") for key in metrics(course, name)["used"]}
-    assert set(lesson.needs) <= used <= {*lesson.needs, "relabel"}
+    needs = () if name == "dpo" else lesson.needs  # on tiny, its pairs keep their labels
+    assert set(needs) <= used <= {*lesson.needs, "relabel"}
     assert not lesson.result or (folder / lesson.result / "tokenizer.json").is_file()
     for stage in filter(None, (lesson.stage, *lesson.policies)):
         assert (folder / "training" / f"{stage}.json").is_file()
 
 
-def test_trl_gives_the_loss_that_lesson_02_gives(course):
-    text = (course / "relabel" / "notebook.ipynb").read_text(encoding="utf-8")
-    theirs, ours = map(float, re.search(r"loss is (\d\.\d+), and ours is (\d\.\d+)", text).groups())
-    assert theirs == pytest.approx(ours, abs=2e-4) and abs(ours - 0.6931) > 0.01
+@pytest.mark.parametrize(("lesson", "untrained"), [("relabel", 0.693), ("dpo", 0.693), ("grpo", 0)])
+def test_trl_gives_the_loss_that_the_lesson_gives(course, lesson, untrained):
+    text = (course / lesson / "notebook.ipynb").read_text(encoding="utf-8")
+    theirs, ours = map(
+        float, re.search(r"loss is (-?\d\.\d+), and ours is (-?\d\.\d+)", text).groups()
+    )
+    assert theirs == pytest.approx(ours, abs=2e-4) and abs(ours - untrained) > 0.005

@@ -24,8 +24,9 @@ def result(tmp_path_factory):
         metrics = finished(folder / lesson)
         headline = metrics["headline"]
         assert metrics["profile"] == "laptop" and not metrics["settings"].get("rehearse")
-        assert headline["cases"] >= (96 if lesson == "oaif" else 200)
-        assert headline["gain_ci95"][0] > 0
+        assert headline["cases"] >= {"oaif": 96, "overopt": 32}.get(lesson, 200)
+        low, high = headline["gain_ci95"]
+        assert high < 0 if lesson == "overopt" else low > 0
         return metrics, headline["before"], headline["after"]
 
     return of
@@ -71,6 +72,27 @@ def test_online_dpo_improves_on_its_warm_start(result):
 def test_every_method_ends_its_path_with_more_good_replies(result):
     metrics, before, _ = result("compare")
     ends = {row["method"]: row for row in metrics["frontier"]}
-    assert ends.keys() == {"best_of_n", "ppo", "vas", "dpo", "sft"}
+    assert ends.keys() == {"best_of_n", "ppo", "vas", "dpo", "sft", "offline_dpo", "grpo"}
     assert all(e["gold"] >= before + 0.15 and e["gold_gain_ci95"][0] > 0 for e in ends.values())
     assert (before, ends["ppo"]["gold"]) == pytest.approx(result("ppo")[1:], abs=0.011)
+
+
+def test_offline_dpo_with_the_likelihood_term_makes_replies_good_and_keeps_the_fact(result):
+    metrics, before, after = result("dpo")
+    assert after - before >= 0.25
+    assert metrics["changes"]["DPO + likelihood"]["fact"][0] >= -0.05 - 1e-6
+
+
+def test_offline_dpo_alone_displaces_the_fact(result):
+    assert result("dpo")[0]["changes"]["DPO alone"]["fact"][2] < 0
+
+
+def test_grpo_teaches_totals_beyond_what_more_tokens_give(result):
+    metrics, before, after = result("grpo")
+    patience = {name: each["accuracy"] for name, each in metrics["more_tokens"].items()}
+    assert after - before >= 0.5 and patience["tuned"] > patience["start, with more tokens"]
+
+
+def test_gold_rises_and_then_falls_under_the_weakest_proxy(result):
+    metrics, peak, _ = result("overopt")
+    assert metrics["n"][-1] >= 256 and peak > metrics["curves"]["32 labels"]["gold"][0]

@@ -1,4 +1,5 @@
 import ast
+import re
 from collections import Counter
 from itertools import islice
 from types import SimpleNamespace
@@ -13,14 +14,17 @@ from rlhf_nb.models.loading import Loading
 from rlhf_nb.models.samples import Sample, Samples
 from rlhf_nb.recipes.value_models import best_strength, mixed, replies_to_learn_from
 from rlhf_nb.recipes.verdict import Verdict, copied_share
+from rlhf_nb.rewards import Reward
 from rlhf_nb.runs.course import notebook_path
 from rlhf_nb.runs.lessons import COURSE, LESSONS
 from rlhf_nb.runs.settings import resolve
 from rlhf_nb.tasks import task_for
 from rlhf_nb.tasks.cases import desk_splits
-from rlhf_nb.tasks.reverse_prompting import RULES
+from rlhf_nb.tasks.reverse_prompting import RULES, recovered
+from rlhf_nb.tasks.task import standardised
 from rlhf_nb.tasks.yes_no_questions import Mixture, desk_questions
 from rlhf_nb.views.tables import Table
+from rlhf_nb.views.widgets._inspector import comparison
 
 
 def test_no_situation_is_in_two_splits():
@@ -115,7 +119,7 @@ def test_text_in_a_table_stays_text():
     assert "&lt;script&gt;" in html and "&lt;|end|&gt;" in html
 
 
-@pytest.mark.parametrize("lesson", [*COURSE, "workbench"])
+@pytest.mark.parametrize("lesson", LESSONS)
 def test_a_notebooks_parameters_are_settings_and_are_never_reassigned(lesson):
     notebook = nbformat.read(notebook_path(lesson), as_version=4)
     first, *rest = (cell for cell in notebook.cells if cell.cell_type == "code")
@@ -136,3 +140,34 @@ def test_a_committed_lesson_can_be_read_without_running_it(lesson):
     text = path.read_text(encoding="utf-8")
     assert path.stat().st_size < 1_000_000 and "image/png" in text
     assert not any(word in text for word in ("widget-view", "widget-state", "injected-parameters"))
+
+
+@pytest.mark.parametrize("lesson", COURSE)
+def test_a_lesson_has_its_map_a_diagram_and_three_questions(lesson):
+    cells = nbformat.read(notebook_path(lesson), as_version=4).cells
+    named = [re.findall(r"\(attachment:(.+?)\)", cell.source) for cell in cells]
+    assert named == [list(cell.get("attachments", ())) for cell in cells]
+    assert named[0] == [f"map-{lesson}.png"] and sum(map(len, named)) >= 2
+    assert sum(cell.source.count('<details class="answer">') for cell in cells) == 3
+
+
+def test_the_inspectors_chance_is_the_reward_models_own_even_on_z_scores():
+    raw = Reward(lambda prompts, replies: [len(reply) / 10 for reply in replies])
+    scaled = standardised(raw, [{"prompt": "?", "reply": "x" * n} for n in (1, 2, 4)])
+    for reward in (raw, scaled):  # a gap of 1 is 73%
+        assert "<b>73%</b>" in comparison(reward, {"prompt": "?"}, ["x" * 11, "x"])
+
+
+def test_an_instruction_is_recovered_only_word_for_word():
+    guesses = ["drop all the vowels", "Drop all the vowels. Twice.", "Drop the vowels."]
+    assert recovered(["?"] * 3, guesses, ["Drop all the vowels."] * 3) == [True, False, False]
+
+
+@pytest.mark.pretrained
+def test_the_annotator_puts_a_paraphrase_above_every_wrong_guess():
+    annotator = task_for(resolve("oaif", {})).annotator([])
+    true, *others = RULES
+    guesses = ["Use upper case.", "Make it all caps.", "Write it backwards.", "I like trains."]
+    guesses += others
+    scores = annotator(["?"] * len(guesses), guesses, [{"reply": true}] * len(guesses))
+    assert scores[:2].min() >= 0.8 and scores[2:].max() <= 0.2

@@ -26,7 +26,7 @@ def accepts(field):
 
 def tables():
     lines = []
-    for kind in vars(schema).values():
+    for kind in (vars(common) | vars(schema)).values():
         if not (isinstance(kind, type) and issubclass(kind, common.Settings)):
             continue
         users = [f"`{name}`" for name, each in LESSONS.items() if issubclass(each.settings, kind)]

@@ -68,7 +68,63 @@ def halved_score(yes, no):
     return torch.log(yes + half) - torch.log(no + half)
 
 
+def token_logprobs(logits, states, tokens):
+    return -F.cross_entropy(logits[states].mT, tokens, reduction="none")
+
+
+def descend(logits, loss_of, rate, steps=1):
+    table = logits.clone().requires_grad_()
+    optimiser = torch.optim.SGD([table], lr=rate)
+    for _ in range(steps):
+        optimiser.zero_grad()
+        loss_of(table).backward()
+        optimiser.step()
+    return table
+
+
+def own_ppo(logits, ref_logits, values, states, tokens, mask, scores, *, beta=0.5, rate=1.0):
+    old, ref = (token_logprobs(table, states, tokens) for table in (logits, ref_logits))
+    rewards = looped_rewards(scores, old, ref, mask, beta=beta)
+    advantages = looped_gae(rewards, values[states], mask, lam=1.0)
+
+    def loss_of(table):
+        return minimum_loss(token_logprobs(table, states, tokens), old, advantages, mask)
+
+    return descend(logits, loss_of, rate, steps=2)
+
+
+def own_dpo(logits, ref_logits, states, tokens, mask, *, beta=0.5, rate=1.0):
+    def sides(table):
+        return (token_logprobs(table, states, tokens) * mask).sum(1).chunk(2)
+
+    return descend(logits, lambda z: maths.dpo_loss(*sides(z), *sides(ref_logits), beta=beta), rate)
+
+
+def own_grpo(logits, states, tokens, mask, scores, *, rate=1.0):
+    def loss_of(table):
+        new = token_logprobs(table, states, tokens)
+        return maths.grpo_loss(new, new.detach(), maths.group_advantages(scores).flatten(), mask)
+
+    return descend(logits, loss_of, rate)
+
+
 OWN_WAYS = {
+    "ppo_update": own_ppo,
+    "dpo_update": own_dpo,
+    "grpo_update": own_grpo,
+    "implicit_reward": lambda p, q, *, beta=0.1: beta * p - beta * q,
+    "likelihood_loss": lambda p, m: (
+        -torch.stack([x[k].mean() for x, k in zip(p, m, strict=True)]).mean()
+    ),
+    "rloo_advantages": lambda s: (s - s.mean(1, True)) * s.shape[1] / (s.shape[1] - 1),
+    "group_advantages": lambda s, *, divide=True: torch.stack(
+        [(row - row.mean()) / (row.std() + 1e-4 if divide else 1) for row in s]
+    ),
+    "label_chance": lambda g, w, *, bias=0.0: 1 / (1 + torch.exp(-g - bias * w)),
+    "best_of_n_weights": lambda m, n: torch.tensor(
+        [(math.comb(i + 1, n) - math.comb(i, n)) / math.comb(m, n) for i in range(m)]
+    ),
+    "length_aware_loss": lambda c, r, b: F.softplus(r - c - b).mean(),
     "preference_probability": lambda a, b: 1 / (1 + torch.exp(b - a)),
     "exact_kl": lambda p, q: p.exp() @ (p - q),
     "optimal_logprobs": lambda q, r, *, beta: q + r / beta - (q + r / beta).logsumexp(0),

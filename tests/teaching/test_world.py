@@ -3,8 +3,13 @@ import itertools
 import pytest
 import torch
 
-from rlhf_nb.maths import best_of_n_kl_bound
-from rlhf_nb.teaching import solve, world
+from rlhf_nb.maths import (
+    best_of_n_kl_bound,
+    group_advantages,
+    reinforce_advantages,
+    rloo_advantages,
+)
+from rlhf_nb.teaching import clinic, solve, updates, world
 from rlhf_nb.teaching.exact import exact_kl, optimal_logprobs
 
 BETA = 0.5
@@ -84,3 +89,46 @@ def test_vas_learns_the_expected_values_and_so_stops_short_of_the_optimum():
 def test_soft_values_at_strength_one_over_beta_give_the_optimum(beta):
     best = optimal_logprobs(REFERENCE, world.REWARDS, beta=beta)
     torch.testing.assert_close(steered(world.soft_values(beta), 1 / beta), best)
+
+
+@pytest.mark.parametrize("advantage", [reinforce_advantages, rloo_advantages, group_advantages])
+def test_with_the_kl_in_the_score_any_baseline_reaches_the_optimum(advantage):
+    assert exact_kl(solve.train_groups(BETA, advantage).logprobs, BEST) <= 0.03
+
+
+def test_grpo_with_its_kl_in_the_loss_improves_but_ends_away_from_the_optimum():
+    end = solve.train_groups(BETA, group_advantages, kl_in_score=False, divide_by_length=True)
+    assert objective(end.logprobs) > objective(REFERENCE) + 1
+    assert exact_kl(end.logprobs, BEST) >= 0.3
+
+
+@pytest.mark.parametrize("method", ["ppo", "dpo"])
+def test_a_whole_update_by_itself_reaches_the_optimum(method):
+    path = updates.practise(method, getattr(updates, f"{method}_update"))
+    assert exact_kl(path[-1], BEST) <= 0.05
+
+
+def test_a_whole_update_of_grpo_heads_for_the_top_reward():
+    assert updates.practise("grpo", updates.grpo_update, 800)[-1].exp() @ world.REWARDS > 2.9
+
+
+def signs(history):
+    """What the clinic tells its reader to look for."""
+    first, last = history[0], history[-1]
+    return {
+        "no KL": last["log_ratio"] > 3 and last["reward"] > 2.85,
+        "sign": last["reward"] < -2,
+        "padding": first["clip_fraction"] > 0.1,
+        "moving reference": last["log_ratio"] == 0,
+        "mask": 0 < last["reward"] < 1.5,
+        "stale reference": first["log_ratio"] > 0.1,
+    }
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_each_run_of_the_clinic_shows_the_sign_of_its_own_fault_and_no_other(seed):
+    assert not any(signs(clinic.history("healthy", seed)).values())
+    for name in "ABCDEF":
+        [fault] = [key for key, shows in signs(clinic.history(name, seed)).items() if shows]
+        marks = {key: clinic.diagnose(name, key)[0] for key in clinic.FAULTS}
+        assert marks == dict.fromkeys(clinic.FAULTS, "✗") | {fault: "✓"}

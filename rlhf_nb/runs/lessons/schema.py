@@ -261,7 +261,7 @@ class DPO(Judged, Evaluating):
     top_blocks: Count = 4
     """The blocks that train, where `lora_rank` is 0."""
     constitution: bool = False
-    """With no reward given, let lesson 01's evaluator label the pairs, by the desk's rubric."""
+    """With no reward given, let lesson 01's evaluator label the pairs by their tone."""
     baselines: bool | None = None
     """Also train by DPO alone, and on the chosen replies alone. By default, only on the desk."""
 
