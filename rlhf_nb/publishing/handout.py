@@ -22,14 +22,20 @@ _ANSWER = re.compile(r'\s*<details class="answer">.*?</details>', re.S)
 _LOCAL_LINK = re.compile(r'(href="(?![a-z]+:)[^"#]*)\.(?:ipynb|md)(?=[#"])')
 
 
+def _mathml(latex: str, display: str) -> str:
+    """The converter makes brackets too tall for \\big, and leaves no space around a log."""
+    spaced = re.sub(r"\\(log|max)\b", r"\\,\\\1\\,", latex.replace(r"\big", ""))
+    return convert(spaced, display=display)
+
+
 class _WithMathML(IPythonRenderer):
     """Browsers draw MathML by themselves, so a page needs no script."""
 
     def inline_math(self, body: str) -> str:
-        return convert(body)
+        return _mathml(body, "inline")
 
     def block_math(self, body: str) -> str:
-        return f'<div class="formula">{convert(body, display="block")}</div>'
+        return f'<div class="formula">{_mathml(body, "block")}</div>'
 
 
 def handout(target: Path) -> Path:

@@ -72,7 +72,8 @@ def labeller_for(run: Run[DPO], task: Task[DPO]) -> Reward | None:
     s = run.settings
     if s.reward or s.reward_model:
         return training_reward(run, task.splits.train)
-    return named_loader(run, str(data_file("desk/constitution.rubric")))() if s.constitution else None
+    constitution = str(data_file("desk/constitution.rubric"))
+    return named_loader(run, constitution)() if s.constitution else None
 
 
 @torch.no_grad()

@@ -28,11 +28,12 @@ def orders() -> list[Row]:
     pairs = [(a, b) for a, b in product(range(2, 41), range(2, 10)) if a >= b]
     chooser.shuffle(pairs)
     names = ["heldout"] * 100 + ["validation"] * 40 + ["train"] * (len(pairs) - 140)
-    return [
-        order(pair, chooser) | {"split": name}
-        for _ in range(2)
-        for pair, name in zip(pairs, names, strict=True)
-    ]
+    rows: dict[str, Row] = {}
+    for pair, name in [*zip(pairs, names, strict=True)] * 2:
+        while (row := order(pair, chooser))["prompt"] in rows:
+            pass  # the same two items again
+        rows[row["prompt"]] = row | {"split": name}
+    return list(rows.values())
 
 
 def hard_orders(count: int = 48) -> list[Row]:

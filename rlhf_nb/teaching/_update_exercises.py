@@ -36,7 +36,7 @@ UPDATES = [
         },
         options={"beta": 0.1, "rate": 0.3},
         mistakes={
-            "The KL penalty is missing.": lambda *a, **k: ppo_update(*a, **k | {"beta": 0}),
+            "The KL penalty is missing.": lambda *a, beta=0, **k: ppo_update(*a, beta=0, **k),
             "The KL penalty has the wrong sign.": (
                 lambda *a, beta=0.5, **k: ppo_update(*a, beta=-beta, **k)
             ),
@@ -56,7 +56,7 @@ UPDATES = [
         inputs=lambda d: {"logits": _table(d), "ref_logits": _table(d), **_replies(d, 2 * d.batch)},
         options={"beta": 0.1, "rate": 0.3},
         mistakes={
-            "β is missing.": lambda *a, **k: dpo_update(*a, **k | {"beta": 1}),
+            "β is missing.": lambda *a, beta=1, **k: dpo_update(*a, beta=1, **k),
             _UPHILL: lambda *a, rate=1.0, **k: dpo_update(*a, rate=-rate, **k),
         },
     ),
