@@ -328,7 +328,7 @@ class Overopt(Generating, Rehearsing):
     """Times a proxy's squared weights, over its number of labels, is added to its loss."""
     label_temperature: Positive = 1
     """Divides the gold reward in the labels' log-odds. The higher, the noisier they are."""
-    length_bias: float = 0.5
+    length_bias: float = 1
     """The planted bias: the log-odds that a biased labeller gives for each extra word."""
     label_prompts: Count = 512
     """The training prompts whose replies are labelled."""
