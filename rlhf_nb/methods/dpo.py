@@ -1,6 +1,6 @@
 """Offline DPO: the policy learns from fixed pairs, and samples nothing."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -9,19 +9,15 @@ from rlhf_nb.maths import bradley_terry_loss, implicit_reward, likelihood_loss, 
 from rlhf_nb.methods import Formula, Optimiser, Stats
 from rlhf_nb.methods.batches import FixedPair, sides_of
 from rlhf_nb.methods.monitors import OfflineMonitor
-from rlhf_nb.models import LanguageModel
-from rlhf_nb.records import Row
+from rlhf_nb.models import LanguageModel, Samples
 
 
 @torch.no_grad()
-def with_reference(reference: LanguageModel, rows: Sequence[Row]) -> list[FixedPair]:
-    """The pairs as tokens, with the reference's log-probabilities, which will never change."""
-    both = reference.encode_pairs(rows)
+def with_reference(reference: LanguageModel, both: Samples) -> list[FixedPair]:
+    """The pairs from `encode_pairs`, each with the reference's two log-probabilities."""
     totals = sequence_logprobs(reference.logprobs(both), both.mask).tolist()
-    return [
-        FixedPair(both[i], both[len(rows) + i], totals[i], totals[len(rows) + i])
-        for i in range(len(rows))
-    ]
+    half = len(both) // 2
+    return [FixedPair(both[i], both[half + i], totals[i], totals[half + i]) for i in range(half)]
 
 
 def dpo(

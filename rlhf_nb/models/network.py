@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -160,6 +161,20 @@ class Network(nn.Module):
             [len(reply) + 1 for reply in replies],
             trunks if whole and not after_last else (),
         )
+
+    @torch.no_grad()
+    def with_trunks(self, samples: Samples, depth: int) -> Samples:
+        """Written replies with what the first `depth` blocks give, as sampled ones have it."""
+        if not (self.splits and 0 < depth < len(self.blocks)):
+            return samples
+        found, tap = list(samples), self.blocks[depth]
+        for one in self.passes([s.prompt_ids + s.reply_ids[:-1] for s in samples]):
+            with inputs_of(tap) as seen, tap.register_forward_pre_hook(_halt), suppress(_Halt):
+                self.forward_backbone(**one.inputs)
+            for index, path in one.paths.items():
+                trunk = TrunkStates(self.trunk_owner, depth, seen[0].flatten(0, 1)[path])
+                found[index] = replace(found[index], trunk=trunk)
+        return Samples(found, samples.device)
 
     def read_seq2seq(
         self, prompts: Sequence[list[int]], replies: Sequence[list[int]]

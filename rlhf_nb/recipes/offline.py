@@ -28,12 +28,17 @@ from rlhf_nb.tasks.splits import case_of
 from rlhf_nb.tasks.task import Task
 
 
-def fixed_pairs(reference: LanguageModel, rows: Sequence[Row], size: int) -> list[FixedPair]:
-    """`with_reference`, for `size` rows at a time."""
+def fixed_pairs(
+    reference: LanguageModel, rows: Sequence[Row], size: int, trunk: int = 0
+) -> list[FixedPair]:
+    """`with_reference`, for `size` rows at a time. The first `trunk` blocks' work is kept too."""
 
     def work(starts: Sequence[int]) -> list[FixedPair]:
-        bar = progress_bar(starts, "reference", leave=False)
-        return [pair for i in bar for pair in with_reference(reference, rows[i : i + size])]
+        found = []
+        for i in progress_bar(starts, "reference", leave=False):
+            both = reference.with_trunks(reference.encode_pairs(rows[i : i + size]), trunk)
+            found += with_reference(reference, both)
+        return found
 
     return processes.shared(work, range(0, len(rows), size))
 
@@ -46,25 +51,41 @@ def pairs_to_train_on(
     More steps only add to the end of the list, so a run can be extended.
     """
     wanted, kept, counts = steps * s.batch_size * processes.count(), list[Row](), Counter[str]()
-    shuffled = random.Random(s.seed).sample(rows, len(rows))
-    for row in progress_bar(shuffled, "pairs", total=min(wanted, len(rows)), leave=False):
+    for row in random.Random(s.seed).sample(rows, len(rows)):
         chosen, rejected = reference.encode_pairs([row])
         if chosen.reply_ids == rejected.reply_ids:
             counts["left out: the sides read alike"] += 1
             continue
         counts["with a reply cut short"] += not (chosen.finished and rejected.finished)
-        if labeller:
-            scores = labeller([row["prompt"]] * 2, [row["chosen"], row["rejected"]], [row] * 2)
-            flip = processes.gather(bool(should_flip(*scores)))[0]
-            counts["turned round by the labeller"] += flip
-            row = row | ({"chosen": row["rejected"], "rejected": row["chosen"]} if flip else {})
         kept.append(row)
         if len(kept) == wanted:
             break
     if not kept:
         raise InputError("No pair has two sides that differ within max_length.")
     size = math.gcd(s.micro_batch_size or 0, s.batch_size)
-    return fixed_pairs(reference, kept, size), Counter(pairs=len(kept)) + counts
+    for i, flip in enumerate(_flips(labeller, kept, size) if labeller else ()):
+        counts["turned round by the labeller"] += flip
+        if flip:
+            kept[i] = kept[i] | {"chosen": kept[i]["rejected"], "rejected": kept[i]["chosen"]}
+    # The desk's pairs are few and short, and three runs read them.
+    keeps = not (s.data or s.lora_rank) and processes.count() == 1
+    pairs = fixed_pairs(reference, kept, size, (len(reference.blocks) - s.top_blocks) * keeps)
+    return pairs, Counter(pairs=len(kept)) + counts
+
+
+def _flips(labeller: Reward, rows: Sequence[Row], size: int) -> list[bool]:
+    """Where the labeller prefers the rejected reply."""
+
+    def work(starts: Sequence[int]) -> list[bool]:
+        found = []
+        for i in progress_bar(starts, "labelling", leave=False):
+            twice = [row for row in rows[i : i + size] for _ in range(2)]
+            replies = [row[side] for row in twice[::2] for side in ("chosen", "rejected")]
+            scores = labeller([row["prompt"] for row in twice], replies, twice)
+            found += should_flip(*scores.view(-1, 2).T).tolist()
+        return found
+
+    return processes.shared(work, range(0, len(rows), size))
 
 
 def labeller_for(run: Run[DPO], task: Task[DPO]) -> Reward | None:

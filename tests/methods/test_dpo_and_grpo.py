@@ -17,7 +17,18 @@ CONFIG = GRPOConfig(Sampling(8), samples_per_prompt=4)
 
 @pytest.fixture(scope="module")
 def pairs(base, rows):
-    return with_reference(base, [r | {"chosen": r["reply"], "rejected": "No."} for r in rows])
+    written = [row | {"chosen": row["reply"], "rejected": "No."} for row in rows]
+    return with_reference(base, base.encode_pairs(written))
+
+
+@pytest.mark.parametrize("name", ["tiny:llama", "tiny:bloom", "tiny:gpt_neox"])
+def test_a_kept_trunk_changes_no_log_probability_and_is_what_gets_used(name, rows):
+    start = LanguageModel.load(name, Loading("float32", template="desk"))
+    policy, plain = start.with_top_blocks(1), start.encode(rows)
+    kept = start.with_trunks(plain, 1)
+    torch.testing.assert_close(policy.logprobs(kept), policy.logprobs(plain))
+    kept[1].trunk.states.zero_()
+    assert not torch.allclose(policy.logprobs(kept), policy.logprobs(plain))
 
 
 def test_offline_dpo_starts_at_log_2_and_widens_the_margin(base, pairs):

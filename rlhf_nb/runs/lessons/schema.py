@@ -268,7 +268,7 @@ class DPO(Judged, Evaluating):
     @classmethod
     def voided(cls, given: Mapping[str, Any]) -> set[str]:
         """The small profiles' recipes are fitted to the desk."""
-        fitted = {"steps", "lora_rank", "chosen_weight", "constitution"}
+        fitted = {"steps", "learning_rate", "lora_rank", "chosen_weight", "constitution"}
         own = given.get("data") and given.get("profile") != "full"
         return super().voided(given) | (fitted if own else set())
 
