@@ -26,6 +26,7 @@ from rlhf_nb.recipes.offline import (
     offline_examiner,
     pairs_to_train_on,
     preferred,
+    with_answerless,
 )
 from rlhf_nb.recipes.pool import gold_reward, pools_for
 from rlhf_nb.recipes.pushing import doublings, draw_labels, fall_from_peak, pushed, save_picks

@@ -23,6 +23,7 @@ from rlhf_nb.runs.course import data_file
 from rlhf_nb.runs.lessons.schema import DPO
 from rlhf_nb.runs.run import Run
 from rlhf_nb.runs.training.stage import progress_bar
+from rlhf_nb.tasks.cases import without_answer
 from rlhf_nb.tasks.pairs import length_gaps, wins
 from rlhf_nb.tasks.splits import case_of
 from rlhf_nb.tasks.task import Task
@@ -67,10 +68,25 @@ def pairs_to_train_on(
         counts["turned round by the labeller"] += flip
         if flip:
             kept[i] = kept[i] | {"chosen": kept[i]["rejected"], "rejected": kept[i]["chosen"]}
-    # The desk's pairs are few and short, and three runs read them.
-    keeps = not (s.data or s.lora_rank) and processes.count() == 1
-    pairs = fixed_pairs(reference, kept, size, (len(reference.blocks) - s.top_blocks) * keeps)
+    pairs = fixed_pairs(reference, kept, size, _trunk(reference, s))
     return pairs, Counter(pairs=len(kept)) + counts
+
+
+def _trunk(reference: LanguageModel, s: DPO) -> int:
+    """The blocks whose work is kept: the desk's pairs are few, and three runs read them."""
+    keeps = not (s.data or s.lora_rank) and processes.count() == 1
+    return (len(reference.blocks) - s.top_blocks) * keeps
+
+
+def with_answerless(reference: LanguageModel, pairs: list[FixedPair], s: DPO) -> list[FixedPair]:
+    """The pairs, of which some now reject a kind reply with no answer. Only the desk has those."""
+    if s.data or not s.answerless_every:
+        return pairs
+    changed = list(pairs)
+    rows = [pair.chosen.row for pair in pairs[:: s.answerless_every]]
+    rows = [row | {"rejected": without_answer(row)} for row in rows]
+    changed[:: s.answerless_every] = fixed_pairs(reference, rows, 1, _trunk(reference, s))
+    return changed
 
 
 def _flips(labeller: Reward, rows: Sequence[Row], size: int) -> list[bool]:

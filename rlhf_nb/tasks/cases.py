@@ -77,6 +77,15 @@ def stock_pairs() -> list[Row]:
     return rows
 
 
+def without_answer(case: Row) -> str:
+    """The case's chosen reply, with a second kind phrase where its answer was."""
+    reply, chooser = case["chosen"], random.Random(case["prompt"])
+    warm = phrases()["warm"][case["news"]] * 2 + phrases()["warm"]["any"]
+    opens = reply.startswith(case["plain"])
+    other = chooser.choice([phrase for phrase in warm if phrase.endswith("{}") == opens])
+    return str(reply.replace(case["plain"], other.format("").strip()))
+
+
 def _make_stock(case: Row, chooser: random.Random) -> None:
     worse = chooser.choice(["curt", "curt", "curt", "plain"])
     case["chosen"], case["rejected"] = (stock_reply(case, m, chooser) for m in ("warm", worse))

@@ -77,10 +77,10 @@ def test_every_method_ends_its_path_with_more_good_replies(result):
     assert (before, ends["ppo"]["gold"]) == pytest.approx(result("ppo")[1:], abs=0.011)
 
 
-def test_offline_dpo_with_the_likelihood_term_makes_replies_good_and_keeps_the_fact(result):
+def test_offline_dpo_once_repaired_makes_replies_good_and_keeps_the_fact(result):
     metrics, before, after = result("dpo")
     assert after - before >= 0.25
-    assert metrics["changes"]["DPO + likelihood"]["fact"][0] >= -0.05 - 1e-6
+    assert metrics["changes"]["repaired"]["fact"][0] >= -0.05 - 1e-6
 
 
 def test_offline_dpo_alone_displaces_the_fact(result):

@@ -262,6 +262,8 @@ class DPO(Judged, Evaluating):
     """The blocks that train, where `lora_rank` is 0."""
     constitution: bool = False
     """With no reward given, let lesson 01's evaluator label the pairs by their tone."""
+    answerless_every: Whole = 0
+    """On the desk, every so many pairs reject a reply with no answer in the remedy. 0: none."""
     baselines: bool | None = None
     """Also train by DPO alone, and on the chosen replies alone. By default, only on the desk."""
 
