@@ -60,7 +60,9 @@ def locate(name: str, value: Any) -> Any:
         if name in ("reward", "judge") and path.suffix == ".py":
             _check_function(name, path, function.removeprefix(":"))
         return f"{path.resolve()}{function}"
-    is_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", value) and name not in ("reward", "judge")
+    config = r"(:[\w.-]+)?" if name in ("data", "eval_data") else ""
+    is_id = re.fullmatch(rf"\w[\w.-]*(/\w[\w.-]*{config})?", value)
+    is_id = None if name in ("reward", "judge") else is_id
     if not is_id or path.suffix in _FILES:
         tried = "" if path.is_absolute() else f" Looked in {' and '.join(map(str, places))}."
         raise InputError(f"{name} is {value}, but there is no such file or folder.{tried}")

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.teaching import world
-from rlhf_nb.teaching._tables import draw_replies
 from rlhf_nb.teaching.exact import preference_probability
 
 
@@ -85,6 +84,8 @@ def written(replies: Tensor) -> dict[str, Tensor]:
 
 def practise(method: str, update: Callable[..., Tensor], steps: int = 400) -> list[Tensor]:
     """Train the world by nothing but `update`, at β = 0.5. Returns log π at five points."""
+    from rlhf_nb.teaching._tables import draw_replies  # not before: grading loads no model code
+
     if method not in ("ppo", "dpo", "grpo"):
         raise InputError(f"method must be ppo, dpo or grpo, not {method!r}.")
     logits, path = world.REFERENCE, [world.reply_logprobs(world.REFERENCE)]

@@ -23,7 +23,7 @@ def own(course, pairs, length_reward):
     return {
         "dpo": {"data": data},
         "grpo": {"data": course.file("sums.jsonl", sums), "reward": f"{reward}:digits"},
-        "overopt": {"data": data, "reward": length_reward},
+        "overopt": {"data": data, "reward": length_reward, "warm_start": False},
     }
 
 
@@ -49,11 +49,18 @@ def test_three_lessons_on_two_processes(course, own):
 def test_offline_dpo_needs_no_reward_and_is_set_beside_the_longer_reply(course, pairs):
     tie = {"prompt": "Same?", "chosen": "Yes.", "rejected": "Yes."}
     held = [{"prompt": f"Held {i}?", "chosen": "So sorry!", "rejected": "No."} for i in range(3)]
-    files = {"data": [*pairs[:3], tie], "eval_data": [*held, tie | {"prompt": "Also?"}]}
+    files = {
+        "data": [*pairs[:3], *(tie | {"prompt": p} for p in "ABC")],
+        "eval_data": [*held, tie | {"prompt": "Also?"}],
+    }
     files = {name: course.file(f"{name}.jsonl", rows) for name, rows in files.items()}
-    metrics = course.run("dpo", warm_start=False, **files).metrics
+    run = course.run("dpo", warm_start=False, **files)
+    metrics, ties = run.metrics, sum(row["chosen"] == "Yes." for row in run["splits"].train)
     assert metrics["history"][0]["loss"] == pytest.approx(math.log(2), abs=1e-4)
-    assert metrics["pairs"] == {"pairs": 3, "left out: the sides read alike": 1}
+    assert metrics["pairs"] == {
+        "pairs": len(run["splits"].train) - ties,
+        "left out: the sides read alike": ties,
+    }
     assert "implicit reward" in metrics["headline"]["name"]
     assert metrics["headline"]["before"] == (3 + 0.5) / 4
 

@@ -115,7 +115,8 @@ def test_compare_is_skipped_with_nothing_to_compare_and_refused_if_named(words, 
     assert cli.main(["run", "ppo", "vas", "compare", "--output-dir", "out", *words]) == 1
     assert ran == [] and "compare needs" in capsys.readouterr().err
     assert cli.main(["run", "--output-dir", "out", *words]) == 0
-    assert ran == ["foundations", "evaluator", "relabel", "ppo", "vas", "oaif"]
+    later = ["dpo", "grpo", "overopt"]
+    assert ran == ["foundations", "evaluator", "relabel", "ppo", "vas", "oaif", *later]
     assert "Skipping lesson 06" in capsys.readouterr().out
 
 
@@ -138,3 +139,7 @@ def test_from_the_notebooks_folder_paths_are_also_found_at_the_courses_root(tmp_
     with pytest.raises(InputError) as error:
         resolve("relabel", {"data": "b.jsonl"})
     assert f"Looked in {tmp_path / 'notebooks'} and {tmp_path}." in str(error.value)
+
+
+def test_a_hub_dataset_may_name_its_configuration():
+    assert resolve("grpo", {"data": "openai/gsm8k:main"}).data == "openai/gsm8k:main"
