@@ -7,6 +7,7 @@ dependencies:
   - python=3.11
   - pip
   # The pins of pyproject.toml, from pip, so that both ways install the same tested builds.
+  # On Linux this torch is the CUDA build, of several GB: see docs/install.md.
   - pip:
       - accelerate==1.16.0
       - "bitsandbytes==0.50.2; (sys_platform == 'linux' and (platform_machine == 'x86_64' or platform_machine == 'aarch64')) or (sys_platform == 'darwin' and platform_machine == 'arm64') or (sys_platform == 'win32' and platform_machine == 'AMD64')"

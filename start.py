@@ -10,6 +10,7 @@ python start.py ARGS     anything else goes to rlhf-nb
 import hashlib
 import os
 import platform
+import re
 import shutil
 import signal
 import subprocess
@@ -20,6 +21,10 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 OLDEST, NEWEST = (3, 11), (3, 14)  # what the pinned packages have builds for
+CPU_INDEX = "https://download.pytorch.org/whl/cpu"  # PyTorch's own
+# Left by NVIDIA's driver, natively and in WSL, and by ROCm. Not /dev/kfd: any Ryzen laptop has it.
+GPU_FILES = ("/dev/nvidiactl", "/proc/driver/nvidia", "/usr/lib/wsl/lib/nvidia-smi", "/opt/rocm")
+GPU_PROGRAMS = ("nvidia-smi", "rocminfo")
 
 
 def problem(python: "tuple[int, int]", system: str, machine: str, release: str) -> "str | None":
@@ -65,6 +70,35 @@ def forget_half_installed() -> None:
                 shutil.rmtree(info)
 
 
+def pip_has_own_sources() -> bool:
+    """Whether a configuration file or a PIP_ variable tells pip where to look for packages."""
+    settings = subprocess.run(
+        [str(PYTHON), "-m", "pip", "config", "list"],
+        capture_output=True,
+        env={**os.environ, "PIP_QUIET": "0"},  # a quiet pip lists nothing
+    ).stdout
+    return bool(re.search(rb"^[^=\n]*(index-url|no-index|find-links)=", settings, re.M))
+
+
+def choose_torch(system: str) -> str:
+    """Install the CPU build where pip's usual one would waste several GB. Returns the choice."""
+    pin = re.search(r'"(torch==[^"]+)"', (ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    if succeeds(PYTHON, "-m", "pip", "show", "torch", quiet=True):
+        return "already in .venv"
+    if pip_has_own_sources():
+        return "from where your pip settings say"
+    if system != "Linux" or not pin:
+        return "the usual build"
+    if any(map(os.path.exists, GPU_FILES)) or any(map(shutil.which, GPU_PROGRAMS)):
+        return "the usual build (several GB), as this machine has a GPU"
+    # Its dependencies come with the rest, from the usual index. Give up soon if there is no answer.
+    options = "--no-deps --no-input --disable-pip-version-check --retries 1 --timeout 10".split()
+    if succeeds(PYTHON, "-m", "pip", "install", *options, "--index-url", CPU_INDEX, pin[1]):
+        return "the small CPU build, as no GPU was found"
+    forget_half_installed()
+    return "the usual build (several GB), as the CPU build could not be installed"
+
+
 def install(extras: str) -> None:
     system = platform.system()
     release = platform.mac_ver()[0] if system == "Darwin" else platform.libc_ver()[1]
@@ -81,6 +115,7 @@ def install(extras: str) -> None:
     if not succeeds(PYTHON, "-m", "pip", "--version", quiet=True):
         if not succeeds(PYTHON, "-m", "ensurepip", "--default-pip"):
             sys.exit("This Python has no pip. On Debian or Ubuntu: sudo apt install python3-venv")
+    print(f"PyTorch: {choose_torch(system)}.", file=sys.stderr, flush=True)
     if not succeeds(PYTHON, "-m", "pip", "install", "--editable", f"{ROOT}{extras}"):
         sys.exit(
             "The install failed; pip says why above. Check the network and the free disk space, "
