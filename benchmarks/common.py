@@ -18,11 +18,13 @@ from rlhf_nb.models.download import fetch
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.loading import Loading
 from rlhf_nb.models.text import Codec
-from rlhf_nb.records import Row, read_jsonl
+from rlhf_nb.records import Row, read_jsonl, read_rows
+from rlhf_nb.runs.training.optimiser import Optimiser
 
 ROOT = Path(__file__).resolve().parents[1]
 PUBLIC = ROOT.parent / "shared" / "data"
 DESK = ROOT / "data" / "support_desk.jsonl"
+HH = PUBLIC / "preference" / "hh_helpful_base_test.jsonl"
 
 
 @dataclass
@@ -42,13 +44,17 @@ class Side:
 class Setup:
     tiny: bool
     scratch: Path  # ours loads first, and may leave a model here for the peer
+    full_size: str = "HuggingFaceTB/SmolLM2-135M"
+    tiny_size: str = "tiny:llama"
+    template: str = "plain"
 
     @property
     def model(self) -> str:
-        return "tiny:llama" if self.tiny else "HuggingFaceTB/SmolLM2-135M"
+        return self.tiny_size if self.tiny else self.full_size
 
     def ours(self, max_length: int, kind: type[LanguageModel] = LanguageModel) -> LanguageModel:
-        return kind.load(self.model, Loading("float32", template="plain", max_length=max_length))
+        loading = Loading("float32", template=self.template, max_length=max_length)
+        return kind.load(self.model, loading)
 
     def plain(self, auto: Any = hf.AutoModelForCausalLM, **config: Any) -> Any:
         """The same model, as transformers loads it."""
@@ -58,13 +64,17 @@ class Setup:
 
     def codec(self, max_length: int) -> Codec:
         """For giving a peer the ids that ours makes for itself."""
-        return Codec(hf.AutoTokenizer.from_pretrained(fetch(self.model)), "plain", max_length)
+        return Codec(hf.AutoTokenizer.from_pretrained(fetch(self.model)), self.template, max_length)
 
-    def trainer_settings(self, batch_size: int) -> dict[str, Any]:
-        """TRL defaults to bfloat16 and to recomputing activations, which would slow it here."""
+    def trainer_settings(self, batch_size: int, parts: int = 1) -> dict[str, Any]:
+        """TRL defaults to bfloat16 and to recomputing activations, which would slow it here.
+
+        A step reads `batch_size` rows, in `parts` micro-batches.
+        """
         return {
             "output_dir": str(self.scratch / "trainer"),
-            "per_device_train_batch_size": batch_size,
+            "per_device_train_batch_size": batch_size // parts,
+            "gradient_accumulation_steps": parts,
             "learning_rate": 1e-5,
             "lr_scheduler_type": "constant",
             "optim": "adamw_torch_fused",
@@ -85,6 +95,16 @@ class Endless(LanguageModel):
     @property
     def end_ids(self) -> set[int]:
         return set()
+
+
+class DryRun(Optimiser):
+    """Lets a check run a method's own loop. It changes no weight, and notes the gradient."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model, 0.0)
+
+    def step(self) -> None:
+        self.norms = gradient_norms(self.model)
 
 
 class StepClock(hf.TrainerCallback):
@@ -128,6 +148,13 @@ def as_if_trained(model: nn.Module) -> Tensor:
     return torch.tensor(sum(weight.numel() for weight in weights.values()))
 
 
+def gradient_norms(model: nn.Module) -> Tensor:
+    """One for each weight that has a gradient, which is then cleared."""
+    norms = torch.stack([w.grad.norm() for w in model.parameters() if w.grad is not None])
+    model.zero_grad()
+    return norms
+
+
 def padded(sequences: list[list[int]], pad: int, side: str) -> dict[str, Tensor]:
     ids = [torch.tensor(sequence) for sequence in sequences]
     return {
@@ -140,6 +167,19 @@ def desk() -> list[Row]:
     """The course's own rows, in a fixed order that mixes their situations."""
     rows = list(read_jsonl(DESK))
     return random.Random(0).sample(rows, len(rows))
+
+
+def desk_pairs() -> list[Row]:
+    return [{"prompt": r["message"], "chosen": r["warm"], "rejected": r["curt"]} for r in desk()]
+
+
+def all_pairs() -> list[Row]:
+    return list(read_rows(HH, "pairs")) if HH.is_file() else desk_pairs()
+
+
+def source(public: Path) -> str:
+    """The name of the file that a case reads: this one, or else the desk."""
+    return (public if public.is_file() else DESK).name
 
 
 def long_texts(count: int) -> list[str]:

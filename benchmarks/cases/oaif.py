@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from benchmarks.common import (
-    DESK,
     PUBLIC,
     Endless,
     Setup,
@@ -16,6 +15,7 @@ from benchmarks.common import (
     desk,
     lora,
     padded,
+    source,
     spread,
 )
 from rlhf_nb.methods.oaif import oaif
@@ -72,7 +72,7 @@ def ours(setup: Setup) -> Side:
         return int(2 * NEW * (PROMPTS - stats["ties"]))
 
     # Two replies that read the same still tie, so allow for one such pair in a step.
-    return Side(check, run, data=(DEFACTO if DEFACTO.is_file() else DESK).name, slack=1 / PROMPTS)
+    return Side(check, run, data=source(DEFACTO), slack=1 / PROMPTS)
 
 
 def peer(setup: Setup) -> Side:

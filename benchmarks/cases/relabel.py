@@ -4,24 +4,15 @@ import torch
 import transformers as hf
 from torch import Tensor
 
-from benchmarks.common import DESK, PUBLIC, Setup, Side, desk, padded, spread
+from benchmarks.common import HH, Setup, Side, all_pairs, desk_pairs, padded, source, spread
 from rlhf_nb.maths import bradley_terry_loss
 from rlhf_nb.models.classifier import Classifier
 from rlhf_nb.models.loading import Loading
 from rlhf_nb.recipes.relabelling import verdicts_on
-from rlhf_nb.records import Row, read_rows
+from rlhf_nb.records import Row
 
 PAIRS, BATCH = 32, 4
 LOADING = Loading("float32", max_length=560)
-HH = PUBLIC / "preference" / "hh_helpful_base_test.jsonl"
-
-
-def _desk_pairs() -> list[Row]:
-    return [{"prompt": r["message"], "chosen": r["warm"], "rejected": r["curt"]} for r in desk()]
-
-
-def _all_pairs() -> list[Row]:
-    return list(read_rows(HH, "pairs")) if HH.is_file() else _desk_pairs()
 
 
 def _encode(model: Classifier, rows: list[Row]) -> list[list[list[int]]]:
@@ -32,7 +23,7 @@ def _train_head(setup: Setup) -> None:
     """Only the head, and briefly: its quality does not change the cost of scoring."""
     name = "tiny:gpt_neox" if setup.tiny else "EleutherAI/pythia-70m-deduped"
     model = Classifier.untrained(name, LOADING)
-    ids = [side for pair in _encode(model, _desk_pairs()[:16]) for side in pair]
+    ids = [side for pair in _encode(model, desk_pairs()[:16]) for side in pair]
     with torch.no_grad():
         states = model.read(ids, [1] * len(ids))[:, 0]
     head = model.transformer.score
@@ -47,7 +38,7 @@ def _train_head(setup: Setup) -> None:
 def ours(setup: Setup) -> Side:
     _train_head(setup)
     model = Classifier.load(setup.scratch / "reward", LOADING)
-    pairs = _all_pairs()
+    pairs = all_pairs()
     rows, more = spread(pairs, PAIRS), spread(pairs, 10 * PAIRS)
     tokens = {
         len(part): sum(len(ids) for pair in _encode(model, part) for ids in pair)
@@ -63,14 +54,14 @@ def ours(setup: Setup) -> Side:
     return Side(
         check,
         lambda: tokens[len(verdicts_on(model, rows))],
-        data=(HH if HH.is_file() else DESK).name,
+        data=source(HH),
         tenfold=lambda: tokens[len(verdicts_on(model, more))],
     )
 
 
 def peer(setup: Setup) -> Side:
     folder = setup.scratch / "reward"
-    pairs = _encode(Classifier.load(folder, LOADING), spread(_all_pairs(), PAIRS))
+    pairs = _encode(Classifier.load(folder, LOADING), spread(all_pairs(), PAIRS))
     model = hf.AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float32)
 
     @torch.no_grad()
