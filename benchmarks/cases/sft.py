@@ -1,17 +1,17 @@
 """A step of supervised fine-tuning with LoRA, against TRL's `SFTTrainer`."""
 
-import torch
 from torch import Tensor, nn
 
 from benchmarks.common import (
-    DESK,
     PUBLIC,
     Setup,
     Side,
     StepClock,
     as_if_trained,
     desk,
+    gradient_norms,
     lora,
+    source,
     spread,
 )
 from rlhf_nb.maths import sft_loss
@@ -31,9 +31,8 @@ def _rows() -> list[Row]:
 
 
 def _checked(model: nn.Module, loss: Tensor, trainable: Tensor) -> dict[str, Tensor]:
-    gradients = torch.autograd.grad(loss, [w for w in model.parameters() if w.requires_grad])
-    norms = torch.stack([gradient.norm() for gradient in gradients])
-    return {"loss": loss, "gradient norms": norms, "trainable": trainable}
+    loss.backward()
+    return {"loss": loss, "gradient norms": gradient_norms(model), "trainable": trainable}
 
 
 def ours(setup: Setup) -> Side:
@@ -50,7 +49,7 @@ def ours(setup: Setup) -> Side:
         next(sft(model, [rows], optimiser))
         return tokens
 
-    return Side(check, run, data=(DOLLY if DOLLY.is_file() else DESK).name)
+    return Side(check, run, data=source(DOLLY))
 
 
 def peer(setup: Setup) -> Side:
@@ -64,9 +63,10 @@ def peer(setup: Setup) -> Side:
         }
         for s in setup.ours(MAX_LENGTH).encode(_rows())
     ]
+    settings = setup.trainer_settings(ROWS, parts=ROWS)  # a row at a time needs no padding
     trainer = trl.SFTTrainer(
         setup.plain(),
-        trl.SFTConfig(**setup.trainer_settings(ROWS), max_length=MAX_LENGTH, max_steps=1),
+        trl.SFTConfig(**settings, max_length=MAX_LENGTH, max_steps=1),
         train_dataset=Dataset.from_list(examples),
         processing_class=setup.codec(MAX_LENGTH).tokenizer,
         peft_config=lora(RANK, ALPHA),
