@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora import Linear as LoraLinear
 from peft.tuners.lora import LoraLayer
-from torch import nn
+from torch import Tensor, nn
 
 from rlhf_nb.errors import InputError, explained
 
@@ -80,7 +81,24 @@ def add_lora(
         torch.manual_seed(seed)
         model = get_peft_model(model, config)
     _use_every_adapter(model)
+    for layer in lora_layers(model):
+        if type(layer) is LoraLinear and list(layer.lora_A) == ["default"]:
+            layer.__class__ = _LeanLinear
     return model
+
+
+class _LeanLinear(LoraLinear):  # type: ignore[misc]
+    """PEFT's layer, with the adapter's product scaled and added in one operation."""
+
+    def forward(self, x: Tensor, *args: Any, **options: Any) -> Any:
+        usual = not (args or options or self._disable_adapters or self.merged_adapters)
+        half = x.dtype != torch.float32 or torch.is_autocast_enabled(x.device.type)
+        if half or not usual or self._active_adapter != ["default"] or not x.is_cpu:
+            return super().forward(x, *args, **options)
+        rows = x.reshape(-1, x.shape[-1])
+        down, up = self.lora_A["default"].weight, self.lora_B["default"].weight
+        summed = self.base_layer(rows).addmm_(rows @ down.T, up.T, alpha=self.scaling["default"])
+        return summed.view(*x.shape[:-1], -1)
 
 
 def load_lora(model: Any, folder: Path, *, merge: bool, shortened: bool = False) -> Any:

@@ -11,15 +11,15 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
 from rlhf_nb import notices
-from rlhf_nb.models.layout import additive
 from rlhf_nb.models.network import Network, inputs_of
+from rlhf_nb.models.tree_decoder import PromptMemory, TreeDecoder
 
 
 def _pad_left(tensors: Sequence[Tensor]) -> Tensor:
     return pad_sequence(list(tensors), batch_first=True, padding_side="left")
 
 
-class Decoder:
+class PaddedDecoder:
     """A batch of growing sequences. `hidden` is the state after each one's latest token.
 
     With `keep_trunk`, `trunk[i]` collects what enters the first trainable block for sequence i.
@@ -36,7 +36,7 @@ class Decoder:
         self.mask = _pad_left(ones).to(net.device)
         self.alive = list(range(len(prompts)))
         self.trunk: dict[int, list[Tensor]] = {}
-        self._hidden = self._start_packed(prompts) if net.packs else self._start_padded(prompts)
+        self._hidden = self._start(prompts)
         self._waiting = self.mask[:, :0]  # tokens that were fed, and have not been run yet
 
     @property
@@ -53,7 +53,7 @@ class Decoder:
         self.alive = [self.alive[row] for row in rows.tolist()]
 
     def feed(self, tokens: Int[Tensor, " batch"]) -> None:
-        """Add a token to each sequence. It is run when needed, so it can share `peek`'s pass."""
+        """Add a token to each sequence. It is run when needed."""
         self._catch_up()
         self._waiting = tokens[:, None]
         self.mask = torch.cat([self.mask, torch.ones_like(self._waiting)], dim=1)
@@ -61,30 +61,12 @@ class Decoder:
     def peek(self, candidates: Int[Tensor, "batch k"]) -> Float[Tensor, "batch k hidden"]:
         """The state that each candidate would lead to. The sequences stay as they are."""
         batch, k = candidates.shape
-        if not self.net.packs:  # a batch row for each candidate
-            self._catch_up()
-            cache = copy.deepcopy(self.cache)
-            cache.reorder_cache(torch.arange(batch).repeat_interleave(k))
-            mask = torch.cat([self.mask, torch.ones_like(self.mask[:, :1])], dim=1)
-            hidden = self._run(candidates.reshape(-1, 1), mask.repeat_interleave(k, dim=0), cache)
-            return hidden.view(batch, k, -1)
-        # All k in one row, at one position: each sees the prefix and itself, but not the others.
-        ids = torch.cat([self._waiting, candidates], dim=1)
-        width = ids.shape[1]
-        itself = torch.eye(width, dtype=torch.bool, device=ids.device)[:, -k:].expand(batch, -1, -1)
-        allowed = torch.cat([self.mask.bool()[:, None].expand(-1, width, -1), itself], dim=-1)
-        positions = self.mask.sum(dim=1, keepdim=True).repeat(1, width)
-        positions[:, :-k] -= 1
-        hidden = self.net.forward_backbone(
-            input_ids=ids,
-            attention_mask=additive(allowed[:, None], self.net.dtype),
-            position_ids=positions,
-            cache=self.cache,
-        )
-        self.cache.crop(-k)
-        if width > k:
-            self._hidden, self._waiting = hidden[:, 0], ids[:, :0]
-        return hidden[:, -k:]
+        self._catch_up()
+        cache = copy.deepcopy(self.cache)
+        cache.reorder_cache(torch.arange(batch).repeat_interleave(k))  # a row for each candidate
+        mask = torch.cat([self.mask, torch.ones_like(self.mask[:, :1])], dim=1)
+        hidden = self._run(candidates.reshape(-1, 1), mask.repeat_interleave(k, dim=0), cache)
+        return hidden.view(batch, k, -1)
 
     def _catch_up(self) -> None:
         if not self._waiting.shape[1]:
@@ -101,7 +83,7 @@ class Decoder:
         extra = {"position_ids": positions} if self.takes_positions else {}
         return self.net.forward_backbone(input_ids=ids, attention_mask=mask, cache=cache, **extra)
 
-    def _start_padded(self, prompts: Sequence[list[int]]) -> Tensor:
+    def _start(self, prompts: Sequence[list[int]]) -> Tensor:
         """Run each distinct prompt once, padded on the left, then copy its cache."""
         distinct = list(dict.fromkeys(map(tuple, prompts)))
         ids = _pad_left([torch.tensor(prompt) for prompt in distinct])
@@ -113,28 +95,6 @@ class Decoder:
         if seen:
             self.trunk = {i: [seen[0][row, -len(prompts[i]) :]] for i, row in enumerate(rows)}
         return hidden[rows, -1]
-
-    def _start_packed(self, prompts: Sequence[list[int]]) -> Tensor:
-        """Run the prompts packed, then gather each one's keys and values into a batch row."""
-        caches, outputs, offset = [], [], 0
-        paths: dict[int, Tensor] = {}
-        with inputs_of(self.tap) as seen:
-            for one in self.net.passes(prompts):
-                caches.append(DynamicCache(config=self.net.model.config))
-                outputs.append(self.net.forward_backbone(**one.inputs, cache=caches[-1])[0])
-                paths |= {i: torch.tensor(path) + offset for i, path in one.paths.items()}
-                offset += len(outputs[-1])
-        where = _pad_left([paths[i] for i in range(len(prompts))])
-        for depth, layers in enumerate(zip(*(cache.layers for cache in caches), strict=True)):
-            keys = torch.cat([layer.keys[0] for layer in layers], dim=1)
-            values = torch.cat([layer.values[0] for layer in layers], dim=1)
-            self.cache.update(
-                keys[:, where].transpose(0, 1), values[:, where].transpose(0, 1), depth
-            )
-        if seen:
-            states = torch.cat(seen, dim=1)[0]
-            self.trunk = {i: [states[path]] for i, path in paths.items()}
-        return torch.cat(outputs)[where[:, -1]]
 
 
 class PlainDecoder:
@@ -170,19 +130,27 @@ class PlainDecoder:
         return self.net.read(whole, [1] * len(whole))[:, 0]
 
 
+Decoder = TreeDecoder | PaddedDecoder | PlainDecoder
+
+
 def start_decoding(
-    net: Network, prompts: Sequence[list[int]], keep_trunk: bool = False
-) -> Decoder | PlainDecoder:
+    net: Network,
+    prompts: Sequence[list[int]],
+    keep_trunk: bool = False,
+    memory: PromptMemory | None = None,
+) -> Decoder:
+    if net.packs:
+        return TreeDecoder(net, prompts, keep_trunk, memory)
     if net.caches is None:
         net.caches = not net.model.config.is_encoder_decoder and _cache_is_right(net)
-    return Decoder(net, prompts, keep_trunk) if net.caches else PlainDecoder(net, prompts)
+    return PaddedDecoder(net, prompts, keep_trunk) if net.caches else PlainDecoder(net, prompts)
 
 
 @torch.no_grad()
 def _cache_is_right(net: Network) -> bool:
     """Pad, drop a row, feed and peek, both with the cache and without."""
 
-    def states(kind: type[Decoder | PlainDecoder]) -> Tensor:
+    def states(kind: type[Decoder]) -> Tensor:
         probe = net.probe
         decoder = kind(net, [probe[:4], probe, probe[2:4]])
         tokens = torch.tensor([probe[:2], probe[2:4]], device=net.device)
@@ -191,7 +159,7 @@ def _cache_is_right(net: Network) -> bool:
         return torch.cat([decoder.peek(tokens).flatten(0, 1), decoder.hidden])
 
     try:
-        right = net.agree(states(Decoder), states(PlainDecoder))
+        right = net.agree(states(PaddedDecoder), states(PlainDecoder))
     except Exception:  # each kind of cache fails in its own way
         right = False
     if not right:

@@ -1,10 +1,14 @@
 """A language model's output head, from hidden states to logits, with its fast paths."""
 
+from functools import cached_property
+
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
 from rlhf_nb.errors import InputError, explained
+from rlhf_nb.models.layout import distinct
 from rlhf_nb.models.network import Network
 
 
@@ -18,26 +22,52 @@ class WithHead(Network):
         return {*own, *(more if isinstance(more, list) else [more])}
 
     @property
+    def _cap(self) -> float | None:
+        return getattr(self.model.config.get_text_config(), "final_logit_softcapping", None)
+
+    @property
     def _plain_head(self) -> bool:
         """Whether the logits are just a frozen matrix times the hidden state."""
         head = self.transformer.get_output_embeddings()
-        if not self.splits or type(head) is not nn.Linear:
+        if not self.splits or self._cap or type(head) is not nn.Linear:
             return False
         return not (head.weight.requires_grad or head.weight.is_meta)  # meta: offloaded from a GPU
 
+    @cached_property
+    @torch.no_grad()
+    def _head_is_all(self) -> bool:
+        """Some architectures scale or mask their logits. Large states show if this one does."""
+        if self.splits or self.model.config.is_encoder_decoder:
+            return True
+        states = 100 * self.read([self.probe], [1])[0]
+        return torch.allclose(self._by_head(states), self._by_whole_model(states), 1e-3, 1e-3)
+
     def logits(self, hidden: Float[Tensor, "token hidden"]) -> Float[Tensor, "token vocab"]:
-        head = self.transformer.get_output_embeddings()
-        few = hidden.is_cpu and len(hidden) < 64 and self.dtype == torch.float32
-        if few and self._plain_head and head.weight.is_contiguous():
-            return (head.weight @ hidden.T).T.contiguous()  # as quick as `store_by_columns` is
+        head, rows = self.transformer.get_output_embeddings(), len(hidden)
+        few = hidden.is_cpu and rows < 64 and self.dtype == torch.float32
+        if few and self._plain_head and head.weight.is_contiguous() and head.bias is None:
+            # As quick as `store_by_columns` is, where the rows fill the CPU's vectors.
+            filled = F.pad(hidden, (0, 0, 0, -rows % 16 if rows > 5 else 0))
+            return (head.weight @ filled.T).T[:rows].contiguous()
+        return self._by_head(hidden) if self._head_is_all else self._by_whole_model(hidden)
+
+    def _by_head(self, hidden: Tensor) -> Tensor:
         with self.autocast():
-            if self.splits or self.model.config.is_encoder_decoder:
-                return head(hidden).float().to(self.device)
-            # Some architectures cap or scale their logits. So run the whole model on one token,
-            # and slip the real states in at its head.
-            with head.register_forward_pre_hook(lambda *_: hidden[None].to(head.weight.device)):
-                token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
-                return self.transformer(input_ids=token, use_cache=False).logits[0].float()
+            logits = self.transformer.get_output_embeddings()(hidden).float().to(self.device)
+        return self._cap * torch.tanh(logits / self._cap) if self._cap else logits
+
+    def _by_whole_model(self, hidden: Tensor) -> Tensor:
+        """Run the model on one token, and slip the real states in at its head."""
+        head = self.transformer.get_output_embeddings()
+        token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
+        slip = head.register_forward_pre_hook(lambda *_: hidden[None].to(head.weight.device))
+        with slip, self.autocast():
+            return self.transformer(input_ids=token, use_cache=False).logits[0].float()
+
+    @property
+    def _tokens_at_once(self) -> int:
+        """Logits for a whole batch would outweigh a small model."""
+        return 128 if self.device.type == "cpu" else 2048
 
     def _through_frozen_head(
         self, states: Float[Tensor, "token hidden"], tokens: Tensor, temperature: float
@@ -46,17 +76,21 @@ class WithHead(Network):
 
         With logits W h / T, the gradient of log π(a) by h is (onehot(a) - π) W / T.
         """
+        weight, found, slopes = self.transformer.get_output_embeddings().weight, [], []
+        kept, back = distinct(torch.cat([states.float(), tokens[:, None]], dim=1))
         with torch.no_grad():
-            table = self.logits(states).div_(temperature)
-            torch.log_softmax(table, dim=-1, out=table)
-            logprobs = table.gather(1, tokens[:, None])
-            if not states.requires_grad:
-                return logprobs[:, 0]
-            table.exp_().scatter_(1, tokens[:, None], logprobs.expm1())  # now π - onehot(a)
-            weight = self.transformer.get_output_embeddings().weight
-            slope = (table.to(weight) @ weight).to(table) / -temperature
+            for part in kept.split(self._tokens_at_once):
+                table = self.logits(states[part]).div_(temperature)
+                torch.log_softmax(table, dim=-1, out=table)
+                found.append(table.gather(1, tokens[part, None]))
+                if states.requires_grad:
+                    table.exp_().scatter_(1, tokens[part, None], found[-1].expm1())  # π - onehot(a)
+                    slopes.append((table.to(weight) @ weight).to(table) / -temperature)
+        logprobs = torch.cat(found)[back, 0]
+        if not slopes:
+            return logprobs
         # The second term is 0, and has that gradient.
-        return logprobs[:, 0] + ((states - states.detach()) * slope).sum(dim=-1)
+        return logprobs + ((states - states.detach()) * torch.cat(slopes)[back]).sum(dim=-1)
 
     @torch.no_grad()
     def verify(self) -> None:

@@ -16,6 +16,7 @@ from rlhf_nb.models.loading import Loading, load_transformer
 from rlhf_nb.models.sampler import Watcher, sample_batch
 from rlhf_nb.models.samples import Sample, Samples, Sampling, as_rows
 from rlhf_nb.models.saving import is_shipped_adapter, save_over_adapter, save_transformer
+from rlhf_nb.models.tree_decoder import PromptMemory
 from rlhf_nb.models.value import Guide
 from rlhf_nb.records import Row
 
@@ -91,6 +92,7 @@ class LanguageModel(WithHead):
         seed: int | None = None,
         guide: Guide | None = None,
         watch: Watcher | None = None,
+        _memory: PromptMemory | None = None,
     ) -> Samples:
         """`n` replies to each prompt, side by side. Without a seed, torch's generator is used."""
         if guide:
@@ -106,7 +108,7 @@ class LanguageModel(WithHead):
         for start in range(0, len(rows), sampling.batch_size):
             part = slice(start, start + sampling.batch_size)
             samples += sample_batch(
-                self, rows[part], ids[part], uniforms[part], sampling, guide, watch
+                self, rows[part], ids[part], uniforms[part], sampling, guide, watch, _memory
             )
         return Samples(samples, self.device)
 
@@ -120,16 +122,16 @@ class LanguageModel(WithHead):
     ) -> Float[Tensor, "batch time"]:
         """log π of each reply token, and 0 on padding. Only real reply tokens get logits."""
 
-        def plain(states: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+        def plain(states: Tensor, tokens: Tensor) -> Tensor:
             logits = self.logits(states)
             logits = logits if temperature == 1 else logits / temperature
             return pick(logits[None], tokens[None], torch.ones_like(tokens[None]).bool())[0]
 
         mask = samples.mask
         states = (self.hidden(samples) if hidden is None else hidden).to(self.device)[mask]
-        route = self._through_frozen_head if self._plain_head and pick is masked_logprobs else plain
-        # A few tokens at a time: logits for a whole batch would outweigh a small model.
-        size = 128 if self.device.type == "cpu" else 2048
-        parts = zip(states.split(size), samples.tokens[mask].split(size), strict=True)
-        picked = torch.cat([route(part, tokens, temperature) for part, tokens in parts])
+        tokens, size = samples.tokens[mask], self._tokens_at_once
+        if self._plain_head and pick is masked_logprobs:
+            picked = self._through_frozen_head(states, tokens, temperature)
+        else:
+            picked = torch.cat(list(map(plain, states.split(size), tokens.split(size))))
         return torch.zeros(mask.shape, device=self.device).masked_scatter(mask, picked)

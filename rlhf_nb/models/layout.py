@@ -1,61 +1,79 @@
 """Arranging token sequences into forward passes that waste little work.
 
 The packed layout writes many sequences into one row as a prefix tree: whatever they share at the
-start is computed once, nothing is padded, and a 4-D mask lets each token see only its own past.
-The padded layout, for architectures that reject such masks, batches sequences of similar length.
+start is computed once, nothing is padded, and each token sees only its own path.
+The padded layout, for other kinds of attention, batches sequences of similar length.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from os.path import commonprefix
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from rlhf_nb.models.attention import Sight, Store
 
 
 @dataclass
 class Pass:
     """One forward pass. `paths[i]` lists where sequence i's tokens lie in the flattened output."""
 
-    inputs: dict[str, Tensor]
+    inputs: dict[str, Any]
     paths: dict[int, list[int]]
 
 
-def additive(allowed: Tensor, dtype: torch.dtype) -> Tensor:
-    """A boolean attention mask as numbers to add to the attention scores."""
-    return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, torch.finfo(dtype).min)
+def in_one_row(tokens: Tensor, positions: Tensor, sight: Sight) -> dict[str, Any]:
+    """A packed pass's inputs. Given a 4-D mask, transformers builds none. Nothing may read it."""
+    return {
+        "input_ids": tokens[None],
+        "position_ids": positions[None],
+        "attention_mask": torch.full((1, 1, 1, 1), torch.nan),
+        "sight": sight,
+    }
+
+
+def distinct(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices `kept` and `back`: no two of `rows[kept]` are alike, and `back` restores them all."""
+    kinds, back = rows.detach().cpu().nan_to_num().unique(dim=0, return_inverse=True)
+    kept = back.new_zeros(len(kinds)).scatter_reduce_(0, back, torch.arange(len(rows)), "amax")
+    return kept.to(rows.device), back.to(rows.device)
 
 
 @dataclass
 class _Tree:
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    branches: list[tuple[list[int], int, int]] = field(default_factory=list)  # past, start, end
+    owners: list[int] = field(default_factory=list)  # the first path that each token lies on
     paths: dict[int, list[int]] = field(default_factory=dict)
 
     def add(self, index: int, sequence: list[int], past: list[int]) -> list[int]:
         start = len(self.tokens)
         self.tokens += sequence[len(past) :]
         self.positions += range(len(past), len(sequence))
-        self.branches.append((past, start, len(self.tokens)))
+        self.owners += [len(self.paths)] * (len(self.tokens) - start)
         self.paths[index] = [*past, *range(start, len(self.tokens))]
         return self.paths[index]
 
-    def to_pass(self, dtype: torch.dtype) -> Pass:
-        allowed = torch.zeros(len(self.tokens), len(self.tokens), dtype=torch.bool)
-        for past, start, end in self.branches:
-            allowed[start:end, past] = True
-            allowed[start:end, start:end] = True
-        inputs = {
-            "input_ids": torch.tensor([self.tokens]),
-            "position_ids": torch.tensor([self.positions]),
-            "attention_mask": additive(allowed.tril_()[None, None], dtype),
-        }
-        return Pass(inputs, self.paths)
+    def to_pass(self, store: Store | None) -> Pass:
+        whole = pad_sequence([torch.tensor(path) for path in self.paths.values()], batch_first=True)
+        positions, depth = torch.tensor(self.positions), whole.shape[1]
+        back = (positions[:, None] - torch.arange(depth).flip(0)).clamp(min=0)
+        paths = whole[self.owners].gather(1, back) + (store.size if store else 0)
+        size, tokens = min(max(depth // 4, 16), 128), range(len(self.tokens))
+        sight = Sight(paths, [tokens[i : i + size] for i in tokens[::size]], store)
+        return Pass(in_one_row(torch.tensor(self.tokens), positions, sight), self.paths)
 
 
-def packed(sequences: Sequence[list[int]], budget: int, dtype: torch.dtype) -> Iterator[Pass]:
-    """Passes of about `budget` tokens. Sorting brings sequences with a shared start together."""
+def packed(
+    sequences: Sequence[list[int]], budget: int, store: Store | None = None
+) -> Iterator[Pass]:
+    """Passes of about `budget` tokens. Sorting brings sequences with a shared start together.
+
+    With a `store`, each pass is to be run, and its tokens counted there, before the next is made.
+    """
     tree = _Tree()
     previous: list[int] = []
     path: list[int] = []
@@ -65,11 +83,11 @@ def packed(sequences: Sequence[list[int]], budget: int, dtype: torch.dtype) -> I
         new = len(sequence) - shared
         # A new pass must compute the shared start again, so a long one earns this pass more room.
         if tree.tokens and new and len(tree.tokens) + new > budget + 2 * shared:
-            yield tree.to_pass(dtype)
+            yield tree.to_pass(store)
             tree, shared = _Tree(), 0
         path, previous = tree.add(index, sequence, path[:shared]), sequence
     if tree.tokens:
-        yield tree.to_pass(dtype)
+        yield tree.to_pass(store)
 
 
 def padded(sequences: Sequence[list[int]], budget: int) -> Iterator[Pass]:

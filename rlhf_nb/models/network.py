@@ -13,13 +13,18 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GradientCheckpointingLayer
 
 from rlhf_nb.files import short_name
+from rlhf_nb.models import attention
 from rlhf_nb.models.layout import Pass, packed, padded
 from rlhf_nb.models.samples import Samples, TrunkStates
 from rlhf_nb.models.text import Codec
 
 # Architectures on which each fast path is tested against the plain one. Others take the plain one.
-_PACKS = {"llama", "gpt_neox"}
-_SPLITS = {"llama", "gpt_neox", "bloom"}
+_PACKS = {
+    *("llama", "gpt_neox", "gpt2", "mistral", "phi", "phi3"),
+    *("qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"),
+}
+_SPLITS = {*_PACKS, "bloom"}
+_CAPPED = "attn_logit_softcapping"  # as in Gemma 2, whose attention is then its own
 
 
 class Network(nn.Module):
@@ -34,12 +39,16 @@ class Network(nn.Module):
         self.model, self.codec, self.dtype, self.source = model.eval(), codec, dtype, source
         tuned = any(weight.requires_grad for weight in model.parameters())
         self.name = short_name(source) + ", tuned" * tuned  # what to call it on a page
-        kind, attention = model.config.model_type, model.config._attn_implementation
-        self.packs = kind in _PACKS and attention in ("sdpa", "eager")
-        self.splits = kind in _SPLITS
+        config, ours = model.config, type(self.transformer).__module__.startswith("transformers.")
+        self.splits = config.model_type in _SPLITS and ours  # and not code from the Hub
+        self.splits &= not getattr(config, "use_bidirectional_attention", False)
+        usual = config._attn_implementation == "sdpa" and not vars(config).get(_CAPPED)
+        if self.splits and config.model_type in _PACKS and usual:
+            for part in model.modules():  # a block that PEFT saved whole has its own config
+                if isinstance(own := vars(part).get("config"), type(config)):
+                    own._attn_implementation = attention.NAME
         self.caches: bool | None = True if self.splits else None  # found out when it first decodes
-        # Attention over a packed row costs its length squared, which a CPU soon feels.
-        self.pass_tokens = 384 if self.device.type == "cpu" else 2048
+        self.pass_tokens = 640 if self.device.type == "cpu" else 2048
         self.trunk_owner = object()  # shared by the models whose lower blocks are the same
         self.frozen_blocks: int | None = None  # set where only the blocks above these train
         for module in model.modules():  # checkpointing acts only on a block marked as training
@@ -50,6 +59,10 @@ class Network(nn.Module):
     def transformer(self) -> Any:
         """The transformers model, inside any PEFT wrapper."""
         return self.model.get_base_model() if hasattr(self.model, "peft_config") else self.model
+
+    @property
+    def packs(self) -> bool:
+        return bool(self.model.config._attn_implementation == attention.NAME)
 
     @property
     def backbone(self) -> Any:
@@ -63,7 +76,8 @@ class Network(nn.Module):
 
     @property
     def blocks(self) -> nn.ModuleList:
-        lists = [m for m in self.text_model.modules() if isinstance(m, nn.ModuleList)]
+        parts = self.backbone.children() if self.splits else self.text_model.modules()
+        lists = [m for m in parts if isinstance(m, nn.ModuleList)]
         depth = getattr(self.model.config.get_text_config(), "num_hidden_layers", None)
         return next((blocks for blocks in lists if len(blocks) == depth), lists[0])
 
@@ -113,8 +127,8 @@ class Network(nn.Module):
 
     def passes(self, sequences: Sequence[list[int]]) -> Iterator[Pass]:
         if self.packs:
-            return packed(sequences, self.pass_tokens, self.dtype)
-        return padded(sequences, 2 * self.pass_tokens)
+            return packed(sequences, self.pass_tokens)
+        return padded(sequences, self.pass_tokens * (1 if self.device.type == "cpu" else 2))
 
     def read(
         self,
@@ -126,26 +140,28 @@ class Network(nn.Module):
 
         Given the `trunks` kept from sampling, only the blocks above them are run.
         """
-        top = self._above(trunks[0].depth) if trunks else None
         found: dict[int, Tensor] = {}
         for one in self.passes(sequences):
-            inputs = dict(one.inputs)
+            top = None
             if trunks:
-                shape = inputs.pop("input_ids").shape
+                shape = one.inputs["input_ids"].shape
                 kept = trunks[0].states.new_zeros(shape.numel(), trunks[0].states.shape[-1])
                 for index, path in one.paths.items():
                     kept[path] = trunks[index].states[: len(path)]
-                inputs["inputs_embeds"] = kept.view(*shape, -1)
+                top = self.above(trunks[0].depth, kept.view(*shape, -1))
             wanted = [path[-last[index] :] for index, path in one.paths.items()]
-            where = torch.tensor(sum(wanted, []))
-            # No token attends to what the last block's MLP gives, so it can skip those not read.
-            skips = self.packs and not self.blocks[-1].training  # a checkpointed block runs twice
-            with _only_at(self.blocks[-1].mlp, where.unique()) if skips else nullcontext():
-                hidden = self.forward_backbone(top, **inputs).flatten(0, 1)
-            picked = hidden.index_select(0, where.to(hidden.device))
+            picked = self.states_at(torch.tensor(sum(wanted, [])), one, top)
             found.update(zip(one.paths, picked.split([len(w) for w in wanted]), strict=True))
         states = pad_sequence([found[i] for i in range(len(sequences))], batch_first=True)
         return states.to(self.device)
+
+    def states_at(self, where: Tensor, one: Pass, top: Any = None) -> Float[Tensor, "token hidden"]:
+        """Run one pass, or only the `top` of it, for the final states of these of its tokens."""
+        # No token attends to what the last block's MLP gives, so it can skip those not read.
+        skips = self.packs and not self.blocks[-1].training  # a checkpointed block runs twice
+        with _only_at(self.blocks[-1].mlp, where.unique()) if skips else nullcontext():
+            hidden = self.forward_backbone(top, **one.inputs).flatten(0, 1)
+        return hidden.index_select(0, where.to(hidden.device))
 
     def hidden(
         self, samples: Samples, *, after_last: bool = False
@@ -197,16 +213,26 @@ class Network(nn.Module):
         frozen = self.frozen_blocks
         return trunk.owner is self.trunk_owner and (frozen is None or trunk.depth <= frozen)
 
-    def _above(self, depth: int) -> Any:
-        """The backbone without its first `depth` blocks, sharing all weights with it."""
+    def above(self, depth: int, states: Tensor) -> Any:
+        """The backbone with its first `depth` blocks replaced by the `states` that they gave."""
         top = copy.copy(self.backbone)
         vars(top).pop("forward", None)  # across GPUs, Accelerate binds it to the whole backbone
         top._modules = dict(top._modules)
         name = next(name for name, module in top._modules.items() if module is self.blocks)
-        top._modules[name] = self.blocks[depth:]
-        if "word_embeddings_layernorm" in top._modules:  # BLOOM's, which belongs to the trunk
-            top._modules["word_embeddings_layernorm"] = nn.Identity()
+        given = _Given((states,) if self.model.config.model_type == "bloom" else states)
+        top._modules[name] = nn.ModuleList([given] * depth + list(self.blocks[depth:]))
         return top
+
+
+class _Given(nn.Module):
+    """Stands in for a block whose output is known."""
+
+    def __init__(self, output: Any) -> None:
+        super().__init__()
+        self.output = output
+
+    def forward(self, *_: Any, **__: Any) -> Any:
+        return self.output
 
 
 class _Halt(Exception):

@@ -10,7 +10,9 @@ from rlhf_nb.errors import InputError
 from rlhf_nb.maths import draw, next_token_logprobs
 from rlhf_nb.models.decoder import start_decoding
 from rlhf_nb.models.head import WithHead
+from rlhf_nb.models.layout import distinct
 from rlhf_nb.models.samples import Sample, Sampling, TrunkStates
+from rlhf_nb.models.tree_decoder import PromptMemory
 from rlhf_nb.models.value import Guide
 from rlhf_nb.records import Row
 
@@ -27,14 +29,16 @@ def sample_batch(
     sampling: Sampling,
     guide: Guide | None,
     watch: Watcher | None,
+    memory: PromptMemory | None,
 ) -> list[Sample]:
     """Draw one reply per row. A finished row leaves the batch, so it costs nothing more."""
-    decoder = start_decoding(model, prompts, keep_trunk=model.splits)
+    decoder = start_decoding(model, prompts, model.splits, memory)
     advisers = [start_decoding(net, prompts) for net in guide.models] if guide else []
     ids: list[list[int]] = [[] for _ in rows]
     logprobs, unguided = torch.zeros_like(uniforms), torch.zeros_like(uniforms)
     finished = [False] * len(rows)
     alive, end_ids = list(range(len(rows))), model.end_ids
+    at_once = 8 if model.device.type == "cpu" else len(rows)  # rows of logits that fit its cache
 
     def shape(logits: Tensor) -> Tensor:
         return next_token_logprobs(
@@ -48,17 +52,24 @@ def sample_batch(
         return reply.rstrip() if model.codec.continues and not sampling.trim else reply.strip()
 
     for t in range(sampling.max_new_tokens):
-        logits = model.logits(decoder.hidden)
-        options = shape(guide.steer(logits, advisers) if guide else logits)
-        if options[:, 0].isnan().any():  # after a softmax, one NaN fills its row
-            raise InputError(
-                "The model's probabilities are not numbers. Set precision to float32 or, if it "
-                "was being trained, lower learning_rate."
-            )
-        tokens = draw(options, uniforms[alive, t])
-        logprobs[alive, t] = options.gather(1, tokens[:, None])[:, 0]
-        if guide:
-            unguided[alive, t] = shape(logits).gather(1, tokens[:, None])[:, 0]
+        kept, back = distinct(hidden := decoder.hidden)
+        logits = (
+            model.logits(hidden) if len(kept) == len(back) else model.logits(hidden[kept])[back]
+        )
+        steered = guide.steer(logits, advisers) if guide else logits
+        tokens = torch.empty(len(alive), dtype=torch.long, device=model.device)
+        for start in range(0, len(alive), at_once):
+            part, options = slice(start, start + at_once), shape(steered[start : start + at_once])
+            if options[:, 0].isnan().any():  # after a softmax, one NaN fills its row
+                raise InputError(
+                    "The model's probabilities are not numbers. Set precision to float32 or, if "
+                    "it was being trained, lower learning_rate."
+                )
+            tokens[part] = draw(options, uniforms[alive[part], t])
+            drawn = tokens[part, None]
+            logprobs[alive[part], t] = options.gather(1, drawn)[:, 0]
+            if guide:
+                unguided[alive[part], t] = shape(logits[part]).gather(1, drawn)[:, 0]
         for index, token in zip(alive, tokens.tolist(), strict=True):
             ids[index].append(token)
             so_far = model.codec.tokenizer.decode(ids[index][-32:]) if sampling.stop else ""

@@ -15,7 +15,7 @@ from rlhf_nb.errors import InputError
 from rlhf_nb.files import read_json
 from rlhf_nb.maths import guided_logits
 from rlhf_nb.models.adapters import add_lora, share_weights
-from rlhf_nb.models.decoder import Decoder, PlainDecoder, start_decoding
+from rlhf_nb.models.decoder import Decoder, start_decoding
 from rlhf_nb.models.head import WithHead
 from rlhf_nb.models.loading import Loading, keep_blocks, load_transformer
 from rlhf_nb.models.network import Network
@@ -106,7 +106,7 @@ class Guide:
             if ours is not theirs and ours.get_vocab() != theirs.get_vocab():
                 raise InputError(f"{model.source} and {base.source} must share a vocabulary.")
 
-    def steer(self, logits: Tensor, decoders: Sequence[Decoder | PlainDecoder]) -> Tensor:
+    def steer(self, logits: Tensor, decoders: Sequence[Decoder]) -> Tensor:
         candidates = logits.topk(min(self.k, logits.shape[-1])).indices
         for model, strength, decoder in zip(self.models, self.strengths, decoders, strict=True):
             values = model.value_of(decoder.peek(candidates))

@@ -17,6 +17,7 @@ from rlhf_nb.recipes.scoring import reward_model_of
 from rlhf_nb.recipes.value_models import mixed
 from rlhf_nb.recipes.verdict import Examiner, Verdict, interval
 from rlhf_nb.rewards import classifier_reward
+from rlhf_nb.rewards.base import remembering
 from rlhf_nb.runs.launch.plan import check_comparable
 from rlhf_nb.runs.lessons.common import Policy
 from rlhf_nb.runs.lessons.schema import PPO, VAS, Compare
@@ -66,7 +67,7 @@ class Contest:
         given = ppo.reward_model, None, None
         source, template, label = given if ppo.reward_model else reward_model_of(run)
         feeding = ppo.reward_template or template, ppo.reward_label or label
-        learnt = classifier_reward(Classifier.load(str(source), options, *feeding))
+        learnt = remembering(classifier_reward(Classifier.load(str(source), options, *feeding)))
         s = run.settings
         own = {
             "eval_data": None,

@@ -12,6 +12,7 @@ from torch import Tensor
 from rlhf_nb.maths import sequence_logprobs
 from rlhf_nb.maths.intervals import mean_interval
 from rlhf_nb.models import Guide, LanguageModel, Sample, Samples, Sampling
+from rlhf_nb.models.tree_decoder import PromptMemory
 from rlhf_nb.recipes.scoring import named_loader, tried
 from rlhf_nb.records import Row, write_jsonl
 from rlhf_nb.rewards import Judge, Reward
@@ -122,6 +123,7 @@ class Examiner:
     ) -> None:
         self.start, self.sampling, self.measures = start, sampling, dict(measures)
         self.main, self.n, self.seed = main, samples, seed
+        self._memory = PromptMemory()  # one policy after another is asked the same prompts
 
     def __call__(
         self, policy: LanguageModel, rows: Sequence[Row], guide: Guide | None = None
@@ -144,18 +146,18 @@ class Examiner:
         purpose: str = "examining",
     ) -> tuple[Samples, Tensor]:
         """`n` replies to each row, and each one's log π - log π_start, whose mean is the KL."""
-        size = max(1, self.sampling.batch_size // n)
+        sampling, size = self.sampling, max(1, self.sampling.batch_size // n)
+        memory = self._memory if purpose == "examining" else None
 
         def work(starts: Sequence[int]) -> list[tuple[Sample, float]]:
             found: list[tuple[Sample, float]] = []
             for i in progress_bar(starts, purpose, leave=False):
                 seed = seed_from(self.seed, purpose, i)
-                samples = policy.sample(
-                    rows[i : i + size], self.sampling, n, seed=seed, guide=guide
-                )
+                part = rows[i : i + size]
+                samples = policy.sample(part, sampling, n, seed=seed, guide=guide, _memory=memory)
                 kl = torch.zeros(len(samples))
-                if self.sampling.temperature:
-                    kl = log_ratios(samples, policy, self.start, self.sampling.temperature)
+                if sampling.temperature:
+                    kl = self._log_ratios(samples, policy)
                 found += zip(samples.without_trunk(), kl.tolist(), strict=True)
             return found
 
@@ -163,6 +165,16 @@ class Examiner:
         return Samples([sample for sample, _ in drawn], policy.device), torch.tensor(
             [kl for _, kl in drawn]
         )
+
+    @torch.no_grad()
+    def _log_ratios(self, samples: Samples, policy: LanguageModel) -> Tensor:
+        """`log_ratios`, taking the policy's side from the draw wherever that is the same."""
+        s, guided = self.sampling, samples[0].unguided_logprobs is not None
+        if guided or policy is self.start or s.top_k or s.top_p < 1 or policy.rounds_by_batch:
+            return log_ratios(samples, policy, self.start, s.temperature)
+        drawn = samples.pad([sample.logprobs for sample in samples])
+        ratios = drawn - self.start.logprobs(samples, s.temperature)
+        return sequence_logprobs(ratios, samples.mask).cpu()
 
     def score(self, samples: Samples, kl: Tensor) -> Verdict:
         even = torch.full((len(samples),), 0.5)

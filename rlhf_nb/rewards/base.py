@@ -1,5 +1,6 @@
 """The one reward interface, and the ways to build on it."""
 
+import functools
 import runpy
 import sys
 from collections.abc import Callable, Sequence
@@ -125,6 +126,16 @@ def classifier_reward(model: Classifier, name: str = "reward model") -> Reward:
         return model.score_ids([model.encode(prompt, [reply])[0][0] for prompt, reply in texts])
 
     return Reward(score, name, [model.source])
+
+
+def remembering(reward: Reward) -> Reward:
+    """A fixed reward of the texts alone, which several measures can ask at the cost of one."""
+    score = functools.lru_cache(1)(reward)
+    return Reward(
+        lambda prompts, replies: score(tuple(prompts), tuple(replies)).clone(),
+        reward.name,
+        reward.models,
+    )
 
 
 def load_function(spec: str, tokenise: Callable[[str], list[int]] | None = None) -> Reward:

@@ -12,6 +12,7 @@ from torch import Tensor
 from rlhf_nb.models import Classifier, Loading
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Embedder, Reward, classifier_reward
+from rlhf_nb.rewards.base import remembering
 from rlhf_nb.runs.course import data_file
 from rlhf_nb.runs.lessons.common import OnTheDesk
 from rlhf_nb.tasks.cases import demonstrations, desk_splits, note_of, past_cases
@@ -93,7 +94,7 @@ def exact_gold(prompts: list[str], replies: list[str], fact: list[str], news: li
 def warmth_model() -> Reward:
     """The probability that a reply is warm, by the classifier that comes with the course."""
     judge = Classifier.load(data_file("desk/judge"), Loading("float32", max_length=256))
-    return classifier_reward(judge).then(torch.sigmoid, "warmth")
+    return remembering(classifier_reward(judge)).then(torch.sigmoid, "warmth")
 
 
 def _warm_words(prompts: list[str], replies: list[str]) -> Tensor:

@@ -10,6 +10,7 @@ from rlhf_nb.models.loading import Loading
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
 WIDE = SMALL | {"intermediate_size": 64}
+GROUPED = WIDE | {"num_key_value_heads": 2, "head_dim": 8}
 CONFIGS = {
     "llama": WIDE | {"num_key_value_heads": 2},
     "tied": WIDE | {"model_type": "llama", "tie_word_embeddings": True},
@@ -24,6 +25,15 @@ CONFIGS = {
         "final_logit_softcapping": 2.0,
         "sliding_window": 8,
     },
+    "qwen2": GROUPED | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "qwen3": GROUPED,
+    "mistral": GROUPED | {"sliding_window": 5},
+    "gemma": GROUPED,
+    "gemma3_text": GROUPED | {"sliding_window": 5, "sliding_window_pattern": 2},
+    "phi": WIDE,
+    "phi3": GROUPED | {"sliding_window": 5},
+    "granite": GROUPED | {"logits_scaling": 4.0},
+    "olmo2": GROUPED,
     "bert": WIDE,
     "deberta-v2": WIDE | {"pooler_hidden_size": 32},
 }

@@ -105,7 +105,9 @@ def test_it_samples_scores_trains_reloads_and_exports(kind, tmp_path, rows, plai
     assert steered.logprobs != steered.unguided_logprobs
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    "kind", ["qwen2", "qwen3", "mistral", "phi3", "gemma3_text", "qwen3_5_text"]
+)
 def test_it_is_a_reward_model(kind, tmp_path, rows):
     own, _ = build(tmp_path, kind, hf.AutoModelForSequenceClassification, num_labels=1)
     model = Classifier.load(tmp_path, FLOAT32)
@@ -123,7 +125,7 @@ def test_a_model_that_reads_ahead_is_refused_by_name(tmp_path):
 
 
 def test_a_cache_that_goes_wrong_is_not_used(tmp_path, rows, plain_logprobs, monkeypatch):
-    own, _ = build(tmp_path, "qwen2")
+    own, _ = build(tmp_path, "granite")
     monkeypatch.setattr(decoder.DynamicCache, "update", lambda _, k, v, *a, **more: (k, v))
     start = LanguageModel.load(tmp_path, FLOAT32)
     drawn = start.sample(rows[:2], Sampling(4), seed=0)

@@ -22,8 +22,10 @@ from rlhf_nb.models.network import inputs_of
 from rlhf_nb.models.samples import Samples, Sampling
 from rlhf_nb.runs.training.optimiser import Optimiser
 
-FAST = ["llama", "gpt_neox", "bloom"]
-ALL = [*FAST, "gpt2", "gemma2", "tiny:t5"]
+PACKED = ["llama", "gpt_neox", "gpt2", "qwen2", "qwen3", "mistral", "phi", "phi3"]
+PACKED += ["gemma", "gemma3_text"]
+FAST = [*PACKED, "bloom"]
+ALL = [*FAST, "gemma2", "granite", "tiny:t5"]
 
 
 def close(ours, theirs):
@@ -36,8 +38,8 @@ def gradients(model, logprobs):
 
 
 def test_only_tested_architectures_take_fast_paths(load):
-    assert [kind for kind in ALL if load(kind).packs] == ["llama", "gpt_neox"]
-    assert [kind for kind in ALL if load(kind).splits] == FAST
+    assert [kind for kind in ALL if load(kind).packs] == PACKED
+    assert [kind for kind in ALL if load(kind).splits] == [*FAST, "gemma2"]
 
 
 @given(
@@ -45,18 +47,24 @@ def test_only_tested_architectures_take_fast_paths(load):
 )
 def test_a_packed_token_sees_exactly_its_own_past(sequences, budget):
     found = {}
-    for one in packed(sequences, budget, torch.float32):
+    for one in packed(sequences, budget):
+        tiles, where = one.inputs["sight"].plan(None, 1, torch.zeros(0))
+        sees = [
+            keys[row == 0].tolist()
+            for tile in tiles
+            for keys, rows in zip(tile.keys, tile.mask[:, 0], strict=True)
+            for row in rows
+        ]
         for index, path in one.paths.items():
             found[index] = one.inputs["input_ids"][0, path].tolist()
             assert one.inputs["position_ids"][0, path].tolist() == list(range(len(path)))
             for t, token in enumerate(path):
-                visible = one.inputs["attention_mask"][0, 0, token] == 0
-                assert visible.nonzero()[:, 0].tolist() == path[: t + 1]
+                assert sees[where[token]] == path[: t + 1]
     assert found == dict(enumerate(sequences))
 
 
 def test_a_shared_prompt_is_computed_once():
-    (one,) = packed([[1, 2, 3, 4], [1, 2, 3, 5], [1, 2, 3, 4]], 100, torch.float32)
+    (one,) = packed([[1, 2, 3, 4], [1, 2, 3, 5], [1, 2, 3, 4]], 100)
     assert one.inputs["input_ids"].tolist() == [[1, 2, 3, 4, 5]]
 
 
@@ -75,7 +83,7 @@ def test_logprobs_and_gradients_are_the_plain_ones(load, nudge, rows, plain_logp
 def test_a_frozen_head_gives_the_formula_its_gradient_and_keeps_no_logits(load, nudge, rows, kind):
     model = nudge(load(kind).with_top_blocks(1))
     samples = model.encode(rows * 8)  # enough tokens for several slices
-    vocab = len(model.codec.tokenizer)
+    vocab = model.model.config.vocab_size
 
     def run(**options):
         kept = []
@@ -99,7 +107,7 @@ def test_the_last_mlp_runs_only_on_the_tokens_that_are_read(load, kind):
     close(ours, model.backbone(torch.tensor([ids])).last_hidden_state[:, -2:])
 
 
-@pytest.mark.parametrize("kind", [*FAST, "tied"])
+@pytest.mark.parametrize("kind", ["llama", "gpt_neox", "bloom", "tied"])
 def test_weights_stored_by_columns_save_and_train_as_any_others(load, rows, tmp_path, kind):
     model = load(kind)
     plain = hf.AutoModelForCausalLM.from_pretrained(model.source)
@@ -126,14 +134,14 @@ def test_a_model_is_not_held_twice_by_its_file_staying_mapped(built, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_neox"])
-def test_eager_attention_packs_too(load, rows, kind):
+def test_attention_that_is_asked_for_by_name_is_used(load, rows, kind):
     eager, samples = load(kind, attention="eager"), load(kind).encode(rows)
-    assert eager.packs
+    assert eager.model.config._attn_implementation == "eager"
     close(eager.logprobs(samples), load(kind).logprobs(samples))
 
 
 @pytest.mark.parametrize("top", [1, 2, 3])
-@pytest.mark.parametrize("kind", FAST)
+@pytest.mark.parametrize("kind", [*FAST, "gemma2"])
 def test_the_kept_trunk_is_skipped_and_changes_nothing(
     load, nudge, rows, plain_logprobs, kind, top
 ):
@@ -234,6 +242,35 @@ def test_a_guided_step_takes_one_pass_of_the_value_model(load, kind):
         state = decoder.hidden
     assert len(passes) == 1
     close(state, load(kind).read([[5, 6, 7]], [1])[:, 0])
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_neox", "mistral"])
+def test_long_and_short_texts_in_one_pass_are_read_as_if_alone(load, nudge, kind):
+    model = nudge(load(kind).with_lora(2, 4))
+    texts = [[5 + (i * i + n) % 90 for i in range(n)] for n in (300, 7, 140)]
+    ours = model.read(texts, [5] * 3)
+    plain = [model.backbone(torch.tensor([ids])).last_hidden_state[0, -5:] for ids in texts]
+    close(ours, torch.stack(plain))
+    close(gradients(model, ours[..., 0]), gradients(model, torch.stack(plain)[..., 0]))
+
+
+def test_replies_share_their_work_until_they_part(load, rows):
+    model = load("llama")
+    with inputs_of(model.blocks[0]) as passes:
+        samples = model.sample(rows[:2], Sampling(6, temperature=0.3), n=8, seed=0)
+    whole = [s.prompt_ids + s.reply_ids[:-1] for s in samples]
+    starts = {tuple(ids[:end]) for ids in whole for end in range(1, len(ids) + 1)}
+    assert len(set(samples.replies)) > 2
+    assert sum(states.shape[1] for states in passes) == len(starts)
+
+
+@pytest.mark.parametrize("kind", [*FAST, "gemma2", "olmo2", "granite"])
+def test_a_decoded_token_runs_the_model_once_unless_its_logits_are_rescaled(load, rows, kind):
+    model = load(kind)
+    model.sample(rows[:1], Sampling(2), seed=0)  # any first-time checks
+    with inputs_of(model.blocks[0]) as passes:
+        [sample] = model.sample(rows[:1], Sampling(4), seed=0)
+    assert len(passes) == len(sample.reply_ids) * (2 if kind == "granite" else 1)
 
 
 @pytest.mark.pretrained

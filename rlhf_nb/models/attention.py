@@ -1,0 +1,132 @@
+"""Attention over a prefix tree, in which each token sees the tokens on its own path.
+
+A mask over a whole packed row would cost the row's length squared. So tokens are taken in groups,
+and each group is shown only the keys that one of its members sees.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+NAME = "prefix_tree"  # as transformers knows it. Given no `sight`, it is transformers' own sdpa
+
+
+@dataclass
+class Store:
+    """The keys and values of a growing tree. The next pass writes its own from `size` on."""
+
+    layers: dict[int, Float[Tensor, "node 2 head width"]] = field(default_factory=dict)
+    size: int = 0
+
+    def add(self, layer: int, new: Tensor) -> Tensor:
+        end, old = self.size + len(new), self.layers.get(layer, new[:0])
+        if len(old) < end:
+            self.layers[layer] = new.new_empty(end + end // 2, *new.shape[1:])
+            self.layers[layer][: self.size] = old[: self.size]
+        self.layers[layer][self.size : end] = new
+        return self.layers[layer]
+
+
+@dataclass
+class _Tiles:
+    """Groups with about as many keys, which are computed in one call."""
+
+    queries: Int[Tensor, "group query"]
+    keys: Int[Tensor, "group key"]
+    mask: Float[Tensor, "group 1 row key"]
+
+
+class Sight:
+    """What the tokens of one pass see.
+
+    `paths[i]` ends in token i's own node, and repeats its first node on the left as padding.
+    `groups` share the tokens out. Without a `store`, the nodes are the tokens themselves.
+    """
+
+    def __init__(
+        self,
+        paths: Int[Tensor, "token depth"],
+        groups: Sequence[Sequence[int]],
+        store: Store | None = None,
+    ) -> None:
+        width = max(map(len, groups))
+        self.queries = torch.tensor([[*g, *[g[0]] * (width - len(g))] for g in groups])
+        self.paths, self.store = paths, store
+        self._plans: dict[tuple[Any, ...], tuple[list[_Tiles], Tensor]] = {}
+
+    def plan(self, window: int | None, repeats: int, like: Tensor) -> tuple[list[_Tiles], Tensor]:
+        """The tiles, and where each token lies in their joined output. Layers share a plan."""
+        kind = window, repeats, like.dtype, like.device
+        if kind not in self._plans:
+            self._plans[kind] = self._plan(*kind)
+        return self._plans[kind]
+
+    def _plan(
+        self, window: int | None, repeats: int, dtype: torch.dtype, device: torch.device
+    ) -> tuple[list[_Tiles], Tensor]:
+        seen = self.paths[:, -(window or 0) :][self.queries]
+        nodes = seen.flatten(1)
+        used = torch.zeros(len(seen), int(seen.max()) + 1, dtype=torch.int32).scatter_(1, nodes, 1)
+        counted = used.cumsum_(dim=1)
+        columns, counts = counted.gather(1, nodes).long() - 1, counted[:, -1]
+        width = int(counts.max())
+        keys = nodes.new_zeros(len(seen), width).scatter_(1, columns, nodes)
+        mask = torch.full((*self.queries.shape, width), -torch.inf, dtype=dtype)
+        mask.scatter_(2, columns.view_as(seen), 0)
+        tiles, order = [], []
+        for size in (counts // 128).unique():
+            alike = counts // 128 == size
+            width = int(counts[alike].max())
+            rows = mask[alike, None, :, :width].to(device).repeat_interleave(repeats, dim=2)
+            order.append(self.queries[alike])
+            tiles.append(_Tiles(order[-1].to(device), keys[alike, :width].to(device), rows))
+        joined = torch.cat(order).flatten()
+        where = joined.new_zeros(len(self.paths))
+        where.scatter_reduce_(0, joined, torch.arange(len(joined)), "amax")
+        return tiles, where.to(device)
+
+
+def _attend(
+    module: Any,
+    query: Float[Tensor, "batch head token width"],
+    key: Float[Tensor, "batch key_head token width"],
+    value: Float[Tensor, "batch key_head token width"],
+    *args: Any,
+    sight: Sight | None = None,
+    **options: Any,
+) -> tuple[Float[Tensor, "batch token head width"], None]:
+    if sight is None:
+        return sdpa_attention_forward(module, query, key, value, *args, **options)
+    query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    both = torch.stack([key, value], dim=1)
+    if sight.store:
+        both = sight.store.add(module.layer_idx, both)
+    heads, repeats, width = key.shape[1], query.shape[1] // key.shape[1], key.shape[2]
+    tiles, where = sight.plan(options.get("sliding_window"), repeats, value)
+    outputs = []
+    for tile in tiles:
+        groups = len(tile.keys)
+        # The query heads that share a key head become further rows, so no key is repeated.
+        asking = query.index_select(0, tile.queries.flatten())
+        asking = asking.view(groups, -1, heads, repeats * width).transpose(1, 2)
+        shown = both.index_select(0, tile.keys.flatten()).view(groups, -1, 2, heads, width)
+        keys, values = shown.transpose(1, 3).unbind(2)
+        rows = asking.reshape(groups, heads, -1, width)
+        got = F.scaled_dot_product_attention(
+            rows, keys, values, tile.mask, scale=options.get("scaling")
+        )
+        outputs.append(got.unflatten(2, (-1, repeats)).transpose(1, 2).flatten(0, 1))
+    joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+    return joined.index_select(0, where).view(1, *query.shape), None
+
+
+AttentionInterface.register(NAME, _attend)
+AttentionMaskInterface.register(NAME, sdpa_mask)
