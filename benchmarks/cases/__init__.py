@@ -2,13 +2,13 @@
 
 # The ratio of the peer's time to ours that each case must reach, and the one it aims for.
 TARGETS = {
-    "ppo": (2.5, 5.0),
-    "relabel": (2.0, 3.0),
-    "vas": (5.0, 12.0),
-    "oaif": (1.5, 3.0),
-    "sample": (1.3, 2.5),
-    "sample_qwen": (1.3, 2.5),
-    "sft": (1.2, 2.0),
-    "dpo": (1.2, 2.0),
-    "grpo": (1.5, 3.0),
+    "ppo": (3.0, 5.0),
+    "relabel": (2.5, 5.0),
+    "vas": (8.0, 12.0),
+    "oaif": (2.0, 3.0),
+    "sample": (2.5, 4.0),
+    "sample_qwen": (2.5, 4.0),
+    "sft": (2.5, 4.0),
+    "dpo": (1.8, 3.0),
+    "grpo": (2.0, 4.0),
 }

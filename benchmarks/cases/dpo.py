@@ -44,7 +44,7 @@ def ours(setup: Setup) -> Side:
     reference, rows = replace(setup, template="dialogue").ours(MAX_LENGTH), _rows()
     policy = reference.with_lora(RANK, ALPHA)
     trainable = as_if_trained(policy.model)
-    optimiser = Optimiser(policy, 1e-5, max_grad_norm=1.0)
+    optimiser = Optimiser(policy, 1e-5, max_grad_norm=1.0, micro_batch_size=2)
 
     def check() -> dict[str, Tensor]:
         both, dry = reference.encode_pairs(rows[:CHECKED]), DryRun(policy)

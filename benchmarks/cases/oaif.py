@@ -46,7 +46,7 @@ def _rows() -> list[Row]:
 
 def _annotator(setup: Setup) -> Reward:
     """The lesson's, with its ties broken: ours would skip a tied pair, and TRL would not."""
-    embedder = Embedder("words" if setup.tiny else "sentence-transformers/all-MiniLM-L12-v2", 0)
+    embedder = Embedder("words" if setup.tiny else "sentence-transformers/all-MiniLM-L6-v2", 0)
     return instruction_similarity(embedder).then(lambda s: s + 1e-4 * torch.rand_like(s))
 
 
@@ -54,7 +54,8 @@ def ours(setup: Setup) -> Side:
     reference = setup.ours(MAX_LENGTH, Endless)
     policy, rows, annotator = reference.with_lora(RANK, ALPHA), _rows(), _annotator(setup)
     trainable = as_if_trained(policy.model)
-    optimiser, sampling = Optimiser(policy, 1e-5, max_grad_norm=1.0), Sampling(**SAMPLING)
+    optimiser = Optimiser(policy, 1e-5, max_grad_norm=1.0, micro_batch_size=4)
+    sampling = Sampling(**SAMPLING)
 
     @torch.no_grad()
     def check() -> dict[str, Tensor]:

@@ -64,9 +64,10 @@ def grpo(
         samples = policy.sample(rows, c.sampling, c.samples_per_prompt)
         scores = reward.of(samples).view(len(rows), -1)
         logprobs = ref_logprobs = torch.zeros_like(samples.mask, dtype=torch.float32)
-        if c.beta or c.epochs > 1:  # otherwise neither is needed
-            with torch.no_grad():
+        with torch.no_grad():
+            if c.beta or c.epochs > 1:
                 logprobs = policy.logprobs(samples, temperature)
+            if c.beta:
                 ref_logprobs = reference.logprobs(samples, temperature)
         kl = sequence_logprobs(logprobs - ref_logprobs, samples.mask).view_as(scores)
         advantages = advantage(scores - in_score * kl)

@@ -25,11 +25,14 @@ class Store:
 
     layers: dict[int, Float[Tensor, "node 2 head width"]] = field(default_factory=dict)
     size: int = 0
+    room: int = 0  # nodes to set aside at first
 
     def add(self, layer: int, new: Tensor) -> Tensor:
         end, old = self.size + len(new), self.layers.get(layer, new[:0])
         if len(old) < end:
-            self.layers[layer] = new.new_empty(end + end // 2, *new.shape[1:])
+            self.layers[layer] = new.new_empty(
+                self.room if end <= self.room else end + end // 4, *new.shape[1:]
+            )
             self.layers[layer][: self.size] = old[: self.size]
         self.layers[layer][self.size : end] = new
         return self.layers[layer]

@@ -12,6 +12,16 @@ from rlhf_nb.models.layout import distinct
 from rlhf_nb.models.network import Network
 
 
+def _product(table: Float[Tensor, "token vocab"], weight: Tensor) -> Float[Tensor, "token hidden"]:
+    """`table @ weight`, without columns that together hold less than float32 can add to 1."""
+    if table.is_cpu:
+        largest, columns = torch.maximum(table.amax(dim=0), -table.amin(dim=0)).sort()
+        columns = columns[~(largest.cumsum(0) < 2**-24)]
+        if len(columns) < len(weight) / 2:
+            table, weight = table[:, columns], weight[columns]
+    return (table.to(weight) @ weight).to(table)
+
+
 class WithHead(Network):
     """All that the sampler and the guide need of a language model."""
 
@@ -44,10 +54,11 @@ class WithHead(Network):
 
     def logits(self, hidden: Float[Tensor, "token hidden"]) -> Float[Tensor, "token vocab"]:
         head, rows = self.transformer.get_output_embeddings(), len(hidden)
-        few = hidden.is_cpu and rows < 64 and self.dtype == torch.float32
-        if few and self._plain_head and head.weight.is_contiguous() and head.bias is None:
-            # As quick as `store_by_columns` is, where the rows fill the CPU's vectors.
-            filled = F.pad(hidden, (0, 0, 0, -rows % 16 if rows > 5 else 0))
+        plain = hidden.is_cpu and self.dtype == torch.float32 and self._plain_head
+        if plain and head.weight.is_contiguous() and head.bias is None:  # not `store_by_columns`
+            if rows >= 64:  # in strips that fit the CPU's cache
+                return torch.cat([hidden @ strip.T for strip in head.weight.split(1024)], dim=1)
+            filled = F.pad(hidden, (0, 0, 0, -rows % 16 if rows > 5 else 0))  # to whole vectors
             return (head.weight @ filled.T).T[:rows].contiguous()
         return self._by_head(hidden) if self._head_is_all else self._by_whole_model(hidden)
 
@@ -85,7 +96,7 @@ class WithHead(Network):
                 found.append(table.gather(1, tokens[part, None]))
                 if states.requires_grad:
                     table.exp_().scatter_(1, tokens[part, None], found[-1].expm1())  # π - onehot(a)
-                    slopes.append((table.to(weight) @ weight).to(table) / -temperature)
+                    slopes.append(_product(table, weight) / -temperature)
         logprobs = torch.cat(found)[back, 0]
         if not slopes:
             return logprobs

@@ -37,9 +37,11 @@ def in_one_row(tokens: Tensor, positions: Tensor, sight: Sight) -> dict[str, Any
 
 def distinct(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Indices `kept` and `back`: no two of `rows[kept]` are alike, and `back` restores them all."""
-    kinds, back = rows.detach().cpu().nan_to_num().unique(dim=0, return_inverse=True)
+    if not rows.is_cpu:  # a GPU computes a repeat sooner than it finds one
+        return (every := torch.arange(len(rows), device=rows.device)), every
+    kinds, back = rows.detach().nan_to_num().unique(dim=0, return_inverse=True)
     kept = back.new_zeros(len(kinds)).scatter_reduce_(0, back, torch.arange(len(rows)), "amax")
-    return kept.to(rows.device), back.to(rows.device)
+    return kept, back
 
 
 @dataclass

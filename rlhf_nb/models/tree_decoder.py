@@ -13,6 +13,7 @@ from rlhf_nb.models.layout import distinct, in_one_row, packed
 from rlhf_nb.models.network import Network, inputs_of
 
 _GROUP = 16  # tokens that attend together, if they follow the same prompt
+_USUAL_REPLY = 20  # tokens; the store grows if replies are longer
 _USUAL_TOP = 4  # blocks of a frozen model that are not remembered, since a copy may train them
 
 
@@ -30,6 +31,7 @@ class PromptMemory:
 
     def __init__(self, room: int = 300_000_000) -> None:
         self.room = room  # bytes
+        self._owner: object = None
         self._kept: OrderedDict[Hashable, _Read] = OrderedDict()
 
     @staticmethod
@@ -40,6 +42,8 @@ class PromptMemory:
         return 0 if trains else max(len(net.blocks) - _USUAL_TOP, 0)
 
     def find(self, net: Network, prompts: Sequence[list[int]]) -> _Read | None:
+        if net.trunk_owner is not self._owner:  # what is kept is of no more use
+            self._owner, self._kept = net.trunk_owner, OrderedDict()
         return self._kept.get(self._key(net, prompts))
 
     def keep(self, net: Network, prompts: Sequence[list[int]], store: Store, read: _Read) -> None:
@@ -54,7 +58,7 @@ class PromptMemory:
         depth = self.depth_for(net)
         trunk = net.transformer.get_input_embeddings(), *net.blocks[:depth]
         edits = sum(weight._version for part in trunk for weight in part.parameters())
-        return net.trunk_owner, depth, edits, net.pass_tokens, tuple(map(tuple, prompts))
+        return depth, edits, net.pass_tokens, tuple(map(tuple, prompts))
 
 
 class TreeDecoder:
@@ -67,7 +71,8 @@ class TreeDecoder:
         keep_trunk: bool = False,
         memory: PromptMemory | None = None,
     ) -> None:
-        self.net, self.store = net, Store()
+        room = sum(map(len, set(map(tuple, prompts)))) + _USUAL_REPLY * len(prompts)
+        self.net, self.store = net, Store(room=room)
         self.tap = net.blocks[net.frozen_blocks] if keep_trunk and net.frozen_blocks else None
         self.alive = list(range(len(prompts)))
         self.trunk: dict[int, list[Tensor]] = {}
@@ -130,7 +135,7 @@ class TreeDecoder:
         """Run the prompts, or only their top blocks. Returns their paths and their last states."""
         net, store = self.net, self.store
         depth = memory.depth_for(net) if memory else 0
-        known = memory.find(net, prompts) if memory and depth else None
+        known = memory.find(net, prompts) if memory else None
         store.layers = dict(known.layers) if known else {}  # full, so copied before it is added to
         paths: dict[int, list[int]] = {}
         hidden: dict[int, Tensor] = {}

@@ -22,7 +22,7 @@ from rlhf_nb.runs import processes
 from rlhf_nb.runs.course import data_file
 from rlhf_nb.runs.lessons.schema import DPO
 from rlhf_nb.runs.run import Run
-from rlhf_nb.runs.training.stage import progress_bar
+from rlhf_nb.runs.training.stage import in_batches
 from rlhf_nb.tasks.cases import without_answer
 from rlhf_nb.tasks.pairs import length_gaps, wins
 from rlhf_nb.tasks.splits import case_of
@@ -34,14 +34,10 @@ def fixed_pairs(
 ) -> list[FixedPair]:
     """`with_reference`, for `size` rows at a time. The first `trunk` blocks' work is kept too."""
 
-    def work(starts: Sequence[int]) -> list[FixedPair]:
-        found = []
-        for i in progress_bar(starts, "reference", leave=False):
-            both = reference.with_trunks(reference.encode_pairs(rows[i : i + size]), trunk)
-            found += with_reference(reference, both)
-        return found
+    def work(some: Sequence[Row]) -> list[FixedPair]:
+        return with_reference(reference, reference.with_trunks(reference.encode_pairs(some), trunk))
 
-    return processes.shared(work, range(0, len(rows), size))
+    return in_batches(work, rows, size, "reference")
 
 
 def pairs_to_train_on(
@@ -92,16 +88,13 @@ def with_answerless(reference: LanguageModel, pairs: list[FixedPair], s: DPO) ->
 def _flips(labeller: Reward, rows: Sequence[Row], size: int) -> list[bool]:
     """Where the labeller prefers the rejected reply."""
 
-    def work(starts: Sequence[int]) -> list[bool]:
-        found = []
-        for i in progress_bar(starts, "labelling", leave=False):
-            twice = [row for row in rows[i : i + size] for _ in range(2)]
-            replies = [row[side] for row in twice[::2] for side in ("chosen", "rejected")]
-            scores = labeller([row["prompt"] for row in twice], replies, twice)
-            found += should_flip(*scores.view(-1, 2).T).tolist()
-        return found
+    def work(some: Sequence[Row]) -> list[bool]:
+        twice = [row for row in some for _ in range(2)]
+        replies = [row[side] for row in some for side in ("chosen", "rejected")]
+        scores = labeller([row["prompt"] for row in twice], replies, twice)
+        return should_flip(*scores.view(-1, 2).T).tolist()
 
-    return processes.shared(work, range(0, len(rows), size))
+    return in_batches(work, rows, size, "labelling")
 
 
 def labeller_for(run: Run[DPO], task: Task[DPO]) -> Reward | None:
@@ -117,15 +110,11 @@ def labeller_for(run: Run[DPO], task: Task[DPO]) -> Reward | None:
 def shifts(policy: LanguageModel, pairs: Sequence[FixedPair], size: int = 4) -> Tensor:
     """log π - log π_ref: a row for the chosen replies, and one for the rejected."""
 
-    def work(starts: Sequence[int]) -> list[list[float]]:
-        found = []
-        for i in progress_bar(starts, "held-out pairs", leave=False):
-            both, known = sides_of(pairs[i : i + size], policy.device)
-            moved = sequence_logprobs(policy.logprobs(both), both.mask) - known
-            found += moved.view(2, -1).T.tolist()
-        return found
+    def work(some: Sequence[FixedPair]) -> list[list[float]]:
+        both, known = sides_of(some, policy.device)
+        return (sequence_logprobs(policy.logprobs(both), both.mask) - known).view(2, -1).T.tolist()
 
-    return torch.tensor(processes.shared(work, range(0, len(pairs), size))).T
+    return torch.tensor(in_batches(work, pairs, size, "held-out pairs")).T
 
 
 def preferred(policy: LanguageModel, pairs: Sequence[FixedPair], size: int = 4) -> Tensor:

@@ -17,12 +17,11 @@ from rlhf_nb.recipes.scoring import training_reward
 from rlhf_nb.recipes.starting_policy import reference_for
 from rlhf_nb.records import Row, read_jsonl, write_jsonl
 from rlhf_nb.rewards import Reward
-from rlhf_nb.runs import processes
 from rlhf_nb.runs.course import data_file
 from rlhf_nb.runs.lessons.schema import Overopt
 from rlhf_nb.runs.run import Run
 from rlhf_nb.runs.settings import resolve
-from rlhf_nb.runs.training.stage import progress_bar, seed_from
+from rlhf_nb.runs.training.stage import in_batches, seed_from
 from rlhf_nb.tasks.desk import exact_gold
 from rlhf_nb.tasks.splits import case_of
 from rlhf_nb.tasks.task import Task
@@ -132,17 +131,11 @@ def draw_pool(model: LanguageModel, task: Task[Overopt]) -> list[Row]:
 def _draw(
     model: LanguageModel, sampling: Sampling, rows: Sequence[Row], each: int, seed: int
 ) -> list[list[str]]:
-    size = max(1, sampling.batch_size // each)
+    def work(some: Sequence[Row]) -> list[list[str]]:
+        drawn = model.sample(some, sampling, each, seed=seed_from(seed, some[0]["prompt"]))
+        return [drawn.replies[j : j + each] for j in range(0, len(drawn), each)]
 
-    def work(starts: Sequence[int]) -> list[list[str]]:
-        found = []
-        for i in progress_bar(starts, "sampling", leave=False):
-            some = rows[i : i + size]
-            drawn = model.sample(some, sampling, each, seed=seed_from(seed, some[0]["prompt"]))
-            found += [drawn.replies[j : j + each] for j in range(0, len(drawn), each)]
-        return found
-
-    return processes.shared(work, range(0, len(rows), size))
+    return in_batches(work, rows, max(1, sampling.batch_size // each), "sampling")
 
 
 def _pool_file(run: Run[Overopt], task: Task[Overopt]) -> Path:
@@ -159,17 +152,15 @@ def _pool_file(run: Run[Overopt], task: Task[Overopt]) -> Path:
 def _pool(rows: list[Row], replies: list[list[str]], gold: Reward, reader: Classifier) -> Pool:
     """A reply that was drawn twice is scored and read once."""
 
-    def work(indices: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
-        found = []
-        for i in progress_bar(indices, "reading", leave=False):
-            row, distinct = rows[i], sorted(set(replies[i]), key=lambda text: (len(text), text))
-            at = [distinct.index(text) for text in replies[i]]
-            scores = gold([row["prompt"]] * len(distinct), distinct, [row] * len(distinct))
-            ids, _ = reader.encode(row["prompt"], distinct)
-            read = [reader.features(ids[j : j + 32]).cpu() for j in range(0, len(ids), 32)]
-            found.append((scores[at], torch.cat(read)[at]))
-        return found
+    def work(one: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
+        row, drawn = rows[one[0]], replies[one[0]]
+        distinct = sorted(set(drawn), key=lambda text: (len(text), text))
+        at = [distinct.index(text) for text in drawn]
+        scores = gold([row["prompt"]] * len(distinct), distinct, [row] * len(distinct))
+        ids, _ = reader.encode(row["prompt"], distinct)
+        read = [reader.features(ids[j : j + 32]).cpu() for j in range(0, len(ids), 32)]
+        return [(scores[at], torch.cat(read)[at])]
 
-    scores, features = zip(*processes.shared(work, range(len(rows))), strict=True)
+    scores, features = zip(*in_batches(work, range(len(rows)), 1, "reading"), strict=True)
     words = torch.tensor([[len(text.split()) for text in each] for each in replies]).float()
     return Pool(rows, replies, torch.stack(scores), words, torch.stack(features))

@@ -16,11 +16,10 @@ from rlhf_nb.models.tree_decoder import PromptMemory
 from rlhf_nb.recipes.scoring import named_loader, tried
 from rlhf_nb.records import Row, write_jsonl
 from rlhf_nb.rewards import Judge, Reward
-from rlhf_nb.runs import processes
 from rlhf_nb.runs.lessons.common import Generating, Judged, Settings
 from rlhf_nb.runs.run import Run
 from rlhf_nb.runs.training.health import check_cut_off, warn_of_constant
-from rlhf_nb.runs.training.stage import progress_bar, seed_from
+from rlhf_nb.runs.training.stage import in_batches, seed_from
 from rlhf_nb.tasks.reverse_prompting import RULES
 from rlhf_nb.tasks.splits import Case, case_of
 from rlhf_nb.tasks.task import Task
@@ -149,19 +148,17 @@ class Examiner:
         sampling, size = self.sampling, max(1, self.sampling.batch_size // n)
         memory = self._memory if purpose == "examining" else None
 
-        def work(starts: Sequence[int]) -> list[tuple[Sample, float]]:
-            found: list[tuple[Sample, float]] = []
-            for i in progress_bar(starts, purpose, leave=False):
-                seed = seed_from(self.seed, purpose, i)
-                part = rows[i : i + size]
-                samples = policy.sample(part, sampling, n, seed=seed, guide=guide, _memory=memory)
-                kl = torch.zeros(len(samples))
-                if sampling.temperature:
-                    kl = self._log_ratios(samples, policy)
-                found += zip(samples.without_trunk(), kl.tolist(), strict=True)
-            return found
+        def work(at: Sequence[int]) -> list[tuple[Sample, float]]:
+            part, seed = [rows[i] for i in at], seed_from(self.seed, purpose, at[0])
+            samples = policy.sample(part, sampling, n, seed=seed, guide=guide, _memory=memory)
+            kl = (
+                self._log_ratios(samples, policy)
+                if sampling.temperature
+                else torch.zeros(len(samples))
+            )
+            return list(zip(samples.without_trunk(), kl.tolist(), strict=True))
 
-        drawn = processes.shared(work, range(0, len(rows), size))
+        drawn = in_batches(work, range(len(rows)), size, purpose)
         return Samples([sample for sample, _ in drawn], policy.device), torch.tensor(
             [kl for _, kl in drawn]
         )

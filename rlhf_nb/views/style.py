@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 # Okabe and Ito's palette.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#56B4E9", "#777777"]
-BLUE, ORANGE, GREEN, PURPLE, SKY, GREY = COLOURS
+BLUE, ORANGE, GREEN, *_, GREY = COLOURS
 MORE_COLOURS = [*COLOURS[:5], "#E69F00", "#000000", GREY]  # for up to eight lines
 MARKERS = "os^DvPX*"
 

@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 
 from rlhf_nb import InputError
 from rlhf_nb.maths import masked_logprobs
+from rlhf_nb.models import adapters
 from rlhf_nb.models.decoder import start_decoding
+from rlhf_nb.models.hardware import quantisation_problem
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.layout import packed
 from rlhf_nb.models.loading import Loading
@@ -271,6 +273,39 @@ def test_a_decoded_token_runs_the_model_once_unless_its_logits_are_rescaled(load
     with inputs_of(model.blocks[0]) as passes:
         [sample] = model.sample(rows[:1], Sampling(4), seed=0)
     assert len(passes) == len(sample.reply_ids) * (2 if kind == "granite" else 1)
+
+
+@pytest.mark.parametrize("temperature", [0.01, 0.1, 1.0])
+def test_a_sharp_distribution_has_the_formulas_gradient_too(load, nudge, rows, temperature):
+    model = nudge(load("llama").with_top_blocks(1))
+    samples = model.sample(rows[:1], Sampling(3, temperature), n=3, seed=0)
+    ours = model.logprobs(samples, temperature)
+    formula = model.logprobs(samples, temperature, pick=lambda *parts: masked_logprobs(*parts))
+    torch.testing.assert_close(ours, formula, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(
+        gradients(model, ours), gradients(model, formula), atol=1e-3, rtol=1e-3
+    )
+
+
+@pytest.mark.parametrize("count", [1, 7, 70])
+def test_a_tied_head_gives_the_same_logits_for_any_number_of_rows(load, count):
+    model, states = load("tied"), torch.randn(count, 32, generator=torch.manual_seed(0))
+    close(model.logits(states), model.transformer.lm_head(states))
+
+
+@pytest.mark.parametrize("quantise", ["none", "nf4"])
+def test_an_adapter_computes_what_peft_does(load, nudge, rows, monkeypatch, quantise):
+    if quantise != "none" and (problem := quantisation_problem()):
+        pytest.skip(problem)
+    ours = nudge(load("llama", quantise=quantise).with_lora(2, 4))
+    monkeypatch.setattr(adapters, "_LEAN", {})
+    theirs = nudge(load("llama", quantise=quantise).with_lora(2, 4))
+    assert type(ours.blocks[0].mlp.up_proj) is not type(theirs.blocks[0].mlp.up_proj)
+    samples = ours.encode(rows)
+    close(ours.logprobs(samples), theirs.logprobs(samples))
+    close(*(gradients(model, model.logprobs(samples)) for model in (ours, theirs)))
+    with ours.model.disable_adapter():
+        close(ours.logprobs(samples), load("llama", quantise=quantise).logprobs(samples))
 
 
 @pytest.mark.pretrained

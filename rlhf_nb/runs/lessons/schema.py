@@ -260,6 +260,8 @@ class DPO(Judged, Evaluating):
     """The weight of the chosen reply's likelihood, which is added to the loss."""
     top_blocks: Count = 4
     """The blocks that train, where `lora_rank` is 0."""
+    micro_batch_size: Count | None = 2
+    """Pairs per backward pass. It saves memory and leaves the result alone."""
     constitution: bool = False
     """With no reward given, let lesson 01's evaluator label the pairs by their tone."""
     answerless_every: Whole = 0
@@ -271,6 +273,7 @@ class DPO(Judged, Evaluating):
     def voided(cls, given: Mapping[str, Any]) -> set[str]:
         """The small profiles' recipes are fitted to the desk."""
         fitted = {"steps", "learning_rate", "lora_rank", "chosen_weight", "constitution"}
+        fitted |= {"micro_batch_size", "sample_batch_size"}  # its texts are short
         own = given.get("data") and given.get("profile") != "full"
         return super().voided(given) | (fitted if own else set())
 

@@ -28,6 +28,7 @@ from rlhf_nb.runs.training.health import NOW, check_training
 from rlhf_nb.runs.training.optimiser import Optimiser
 
 T = TypeVar("T")
+U = TypeVar("U")
 Stats = dict[str, Any]  # numbers by name, and optionally `details`: samples to look at
 
 
@@ -39,6 +40,18 @@ def progress_bar(items: Iterable[T] | None, name: str, **options: Any) -> Any:
     """A text bar, which reads the same in JupyterLab, a terminal and a saved notebook."""
     silent = processes.rank() > 0
     return tqdm(items, name, file=sys.stdout, ncols=100, mininterval=1, disable=silent, **options)
+
+
+def in_batches(
+    work: Callable[[Sequence[T]], Iterable[U]], items: Sequence[T], size: int, name: str
+) -> list[U]:
+    """`work` on `size` items at a time, under a bar. Processes share the batches; order is kept."""
+
+    def share(starts: Sequence[int]) -> list[U]:
+        bar = progress_bar(starts, name, leave=False)
+        return [result for i in bar for result in work(items[i : i + size])]
+
+    return processes.shared(share, range(0, len(items), size))
 
 
 class Stage:
