@@ -130,7 +130,8 @@ def _details(record: Record, step: int) -> Record:
 def training_view(folder: Path, stage: str | None = None) -> None:
     """Scrub through the stages in a lesson's folder, starting at `stage` or else the last one.
 
-    Given `output_dir` itself, it offers every finished lesson's, named like `ppo/hacked`.
+    Given `output_dir` itself, it offers every finished lesson's, named like `ppo/hacked`, and
+    starts at PPO.
     """
     stages = recorded_stages(Path(folder))
     if not stages:
@@ -138,7 +139,8 @@ def training_view(folder: Path, stage: str | None = None) -> None:
         return
     if stage is not None and stage not in stages:
         raise InputError(f"There is no stage {stage!r}. Did you mean {nearest(stage, stages)!r}?")
-    stage, read = stage or list(stages)[-1], lru_cache(1)(_read)
+    usual = "ppo/ppo" if "ppo/ppo" in stages else list(stages)[-1]  # it has the most to look at
+    stage, read = stage or usual, lru_cache(1)(_read)
     record = read(stages[stage])
     last = len(record["history"])
     first_state = (
