@@ -91,7 +91,7 @@ def peer(setup: Setup) -> Side:
         return annotator(prompts, completions, [{"reply": text} for text in reply]).tolist()
 
     config = OnlineDPOConfig(
-        **setup.trainer_settings(PROMPTS),
+        **setup.trainer_settings(PROMPTS, parts=2),
         **SAMPLING,
         generation_kwargs={"min_new_tokens": NEW},
         beta=[BETA],
@@ -118,7 +118,8 @@ def peer(setup: Setup) -> Side:
         return {"policy": policy, "reference": reference, "trainable": trainable}
 
     def run() -> int:
+        drawn.clear()
         trainer.train()
-        return drawn.pop()
+        return sum(drawn)
 
     return Side(check, run, f"OnlineDPOTrainer, TRL {trl.__version__}", clock=StepClock.of(trainer))

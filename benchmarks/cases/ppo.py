@@ -99,7 +99,7 @@ def peer(setup: Setup) -> Side:
     trainable = as_if_trained(policy)
     prompts = [codec.encode_prompt(text, NEW) for text in long_texts(ROLLOUTS)]
     config = theirs.PPOConfig(
-        **setup.trainer_settings(ROLLOUTS),
+        **setup.trainer_settings(ROLLOUTS, parts=4),
         total_episodes=ROLLOUTS,
         response_length=NEW,  # with no stop token, every reply is this long
         num_ppo_epochs=EPOCHS,

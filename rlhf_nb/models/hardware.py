@@ -1,5 +1,6 @@
 """Choosing a precision from what the hardware does quickly."""
 
+import ctypes
 import functools
 import logging
 import sys
@@ -94,6 +95,13 @@ def store_by_columns(model: nn.Module) -> None:
             # in memory, and Windows cannot rename its folder.
             old, turned = weight.data, id(weight) in matrices and weight.dtype == torch.float32
             weight.data = old.T.contiguous().T if turned else old.clone()
+
+
+def return_free_memory() -> None:
+    """Linux's allocator keeps what training has freed, in pieces too small for decoding to use."""
+    if sys.platform == "linux":
+        with suppress(AttributeError):  # only glibc has it
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def import_bitsandbytes() -> None:

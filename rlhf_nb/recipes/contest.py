@@ -106,6 +106,10 @@ class Contest:
         """Both value models at each strength of lesson 04's sweep."""
         s, names = self.vas_settings, ("value_model", "relevance_model")
         models = [ValueModel.load(self.vas_folder / n, loading(s, template="auto")) for n in names]
+        theirs = self.examiner.start.transformer.get_input_embeddings().weight
+        for own in (model.transformer.get_input_embeddings().weight for model in models):
+            if (own.device, own.dtype) == (theirs.device, theirs.dtype) and own.equal(theirs):
+                own.data = theirs.data  # most of a value model's size
         return [Guide(models, mixed(s, strength), s.candidates) for strength in sorted(s.strengths)]
 
     def training_costs(self) -> dict[str, dict[str, Any]]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from rlhf_nb.maths import sequence_logprobs
 from rlhf_nb.maths.intervals import mean_interval
 from rlhf_nb.models import Guide, LanguageModel, Sample, Samples, Sampling
+from rlhf_nb.models.hardware import return_free_memory
 from rlhf_nb.models.tree_decoder import PromptMemory
 from rlhf_nb.recipes.scoring import named_loader, tried
 from rlhf_nb.records import Row, write_jsonl
@@ -158,7 +159,9 @@ class Examiner:
             )
             return list(zip(samples.without_trunk(), kl.tolist(), strict=True))
 
+        return_free_memory()
         drawn = in_batches(work, range(len(rows)), size, purpose)
+        return_free_memory()
         return Samples([sample for sample, _ in drawn], policy.device), torch.tensor(
             [kl for _, kl in drawn]
         )
