@@ -54,11 +54,10 @@ class WithHead(Network):
 
     def logits(self, hidden: Float[Tensor, "token hidden"]) -> Float[Tensor, "token vocab"]:
         head, rows = self.transformer.get_output_embeddings(), len(hidden)
-        plain = hidden.is_cpu and self.dtype == torch.float32 and self._plain_head
-        if plain and head.weight.is_contiguous() and head.bias is None:  # not `store_by_columns`
-            if rows >= 64:  # in strips that fit the CPU's cache
-                return torch.cat([hidden @ strip.T for strip in head.weight.split(1024)], dim=1)
-            filled = F.pad(hidden, (0, 0, 0, -rows % 16 if rows > 5 else 0))  # to whole vectors
+        few = hidden.is_cpu and rows < 64 and self.dtype == torch.float32
+        if few and self._plain_head and head.weight.is_contiguous() and head.bias is None:
+            # As quick as `store_by_columns` is, if the rows fill the CPU's vectors.
+            filled = F.pad(hidden, (0, 0, 0, -rows % 16 if rows > 5 else 0))
             return (head.weight @ filled.T).T[:rows].contiguous()
         return self._by_head(hidden) if self._head_is_all else self._by_whole_model(hidden)
 
