@@ -46,7 +46,7 @@ def _rows() -> list[Row]:
 
 def _annotator(setup: Setup) -> Reward:
     """The lesson's, with its ties broken: ours would skip a tied pair, and TRL would not."""
-    embedder = Embedder("words" if setup.tiny else "sentence-transformers/all-MiniLM-L6-v2", 0)
+    embedder = Embedder("words" if setup.tiny else "sentence-transformers/all-MiniLM-L12-v2", 0)
     return instruction_similarity(embedder).then(lambda s: s + 1e-4 * torch.rand_like(s))
 
 

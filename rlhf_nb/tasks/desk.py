@@ -53,7 +53,7 @@ def guessed_fit(embedder: Embedder) -> Reward:
 
     The news is guessed from the prompt, by a classifier that learnt from past cases.
     """
-    past = past_cases()
+    past = past_cases()[::2]  # the other half would add time, and no accuracy
     guesser = LogisticRegression(C=10, max_iter=300)
     guesser.fit(embedder([c["prompt"] for c in past]), [c["news"] in _FINE for c in past])
 
