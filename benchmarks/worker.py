@@ -44,7 +44,11 @@ def time_run(number: int) -> dict[str, float]:
 def operations() -> int:
     """The arithmetic of a run's matrix products. Counting is slow, so this run is not timed."""
     torch.manual_seed(0)
-    with FlopCounterMode(display=False) as counter:
+    uncounted = {
+        torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1],
+        torch.ops.mkldnn._linear_pointwise: lambda x, w, *_, **__: 2 * x[0] * w[0] * w[1],
+    }
+    with FlopCounterMode(display=False, custom_mapping=uncounted) as counter:
         _side.run()
     return counter.get_total_flops()
 

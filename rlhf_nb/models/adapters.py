@@ -7,15 +7,14 @@ stays exactly as it was: it is the reference, and the "before" of every comparis
 import copy
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from peft.tuners import lora
 from peft.tuners.lora import LoraLayer
-from torch import Tensor, nn
+from torch import nn
 
 from rlhf_nb.errors import InputError, explained
 
@@ -81,35 +80,7 @@ def add_lora(
         torch.manual_seed(seed)
         model = get_peft_model(model, config)
     _use_every_adapter(model)
-    for layer in lora_layers(model):
-        if type(layer) in _LEAN and list(layer.lora_A) == ["default"]:
-            layer.__class__ = _LEAN[type(layer)]
     return model
-
-
-class _Lean:
-    """For PEFT's linear layers: the adapter's product is scaled and added in one operation."""
-
-    def forward(self: Any, x: Tensor, *args: Any, **options: Any) -> Any:
-        usual = not (args or options or self._disable_adapters or self.merged_adapters)
-        half = x.dtype != torch.float32 or torch.is_autocast_enabled(x.device.type)
-        if half or not usual or self._active_adapter != ["default"] or not x.is_cpu:
-            return super().forward(x, *args, **options)  # type: ignore[misc]
-        rows = x.reshape(-1, x.shape[-1])
-        down, up = self.lora_A["default"].weight, self.lora_B["default"].weight
-        summed = self.base_layer(rows).addmm_(rows @ down.T, up.T, alpha=self.scaling["default"])
-        return summed.view(*x.shape[:-1], -1)
-
-
-class _LeanLinear(_Lean, lora.Linear): ...
-
-
-_LEAN: dict[type, type] = {lora.Linear: _LeanLinear}
-with suppress(Exception):  # without a bitsandbytes that works
-
-    class _LeanLinear4bit(_Lean, lora.Linear4bit): ...
-
-    _LEAN[lora.Linear4bit] = _LeanLinear4bit
 
 
 def load_lora(model: Any, folder: Path, *, merge: bool, shortened: bool = False) -> Any:

@@ -42,8 +42,8 @@ class Store:
 class _Tiles:
     """Groups with about as many keys, which are computed in one call."""
 
-    queries: Int[Tensor, "group query"]
-    keys: Int[Tensor, "group key"]
+    queries: Int[Tensor, " group*query"]
+    keys: Int[Tensor, " group*key"]
     mask: Float[Tensor, "group 1 row key"]
 
 
@@ -63,7 +63,35 @@ class Sight:
         width = max(map(len, groups))
         self.queries = torch.tensor([[*g, *[g[0]] * (width - len(g))] for g in groups])
         self.paths, self.store = paths, store
+        self.rotation: tuple[Tensor, Tensor] | None = None  # of the positions, for `lean.py`
         self._plans: dict[tuple[Any, ...], tuple[list[_Tiles], Tensor]] = {}
+
+    def attend(
+        self,
+        layer: int,
+        query: Float[Tensor, "token head width"],
+        key: Float[Tensor, "token key_head width"],
+        value: Float[Tensor, "token key_head width"],
+        scale: float | None,
+        window: int | None = None,
+    ) -> Float[Tensor, "token head width"]:
+        both = torch.stack([key, value], dim=1)
+        if self.store:
+            both = self.store.add(layer, both)
+        heads, repeats, width = key.shape[1], query.shape[1] // key.shape[1], key.shape[2]
+        tiles, where = self.plan(window, repeats, value)
+        outputs = []
+        for tile in tiles:
+            groups = len(tile.mask)
+            # The query heads that share a key head become further rows, so no key is repeated.
+            asking = query.index_select(0, tile.queries).view(groups, -1, heads, repeats * width)
+            rows = asking.transpose(1, 2).reshape(groups, heads, -1, width)
+            shown = both.index_select(0, tile.keys).view(groups, -1, 2, heads, width)
+            keys, values = shown.transpose(1, 3).unbind(2)
+            got = F.scaled_dot_product_attention(rows, keys, values, tile.mask, scale=scale)
+            outputs.append(got.unflatten(2, (-1, repeats)).transpose(1, 2).flatten(0, 1))
+        joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        return joined.index_select(0, where).view(query.shape)
 
     def plan(self, window: int | None, repeats: int, like: Tensor) -> tuple[list[_Tiles], Tensor]:
         """The tiles, and where each token lies in their joined output. Layers share a plan."""
@@ -89,9 +117,10 @@ class Sight:
             alike = counts // 128 == size
             width = int(counts[alike].max())
             rows = mask[alike, None, :, :width].to(device).repeat_interleave(repeats, dim=2)
-            order.append(self.queries[alike])
-            tiles.append(_Tiles(order[-1].to(device), keys[alike, :width].to(device), rows))
-        joined = torch.cat(order).flatten()
+            order.append(self.queries[alike].flatten())
+            shown = keys[alike, :width].flatten()
+            tiles.append(_Tiles(order[-1].to(device), shown.to(device), rows))
+        joined = torch.cat(order)
         where = joined.new_zeros(len(self.paths))
         where.scatter_reduce_(0, joined, torch.arange(len(joined)), "amax")
         return tiles, where.to(device)
@@ -109,26 +138,8 @@ def _attend(
     if sight is None:
         return sdpa_attention_forward(module, query, key, value, *args, **options)
     query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
-    both = torch.stack([key, value], dim=1)
-    if sight.store:
-        both = sight.store.add(module.layer_idx, both)
-    heads, repeats, width = key.shape[1], query.shape[1] // key.shape[1], key.shape[2]
-    tiles, where = sight.plan(options.get("sliding_window"), repeats, value)
-    outputs = []
-    for tile in tiles:
-        groups = len(tile.keys)
-        # The query heads that share a key head become further rows, so no key is repeated.
-        asking = query.index_select(0, tile.queries.flatten())
-        asking = asking.view(groups, -1, heads, repeats * width).transpose(1, 2)
-        shown = both.index_select(0, tile.keys.flatten()).view(groups, -1, 2, heads, width)
-        keys, values = shown.transpose(1, 3).unbind(2)
-        rows = asking.reshape(groups, heads, -1, width)
-        got = F.scaled_dot_product_attention(
-            rows, keys, values, tile.mask, scale=options.get("scaling")
-        )
-        outputs.append(got.unflatten(2, (-1, repeats)).transpose(1, 2).flatten(0, 1))
-    joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-    return joined.index_select(0, where).view(1, *query.shape), None
+    scale, window = options.get("scaling"), options.get("sliding_window")
+    return sight.attend(module.layer_idx, query, key, value, scale, window)[None], None
 
 
 AttentionInterface.register(NAME, _attend)

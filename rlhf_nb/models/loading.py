@@ -21,6 +21,7 @@ from rlhf_nb.models.hardware import (
     store_by_columns,
     usable_quantisation,
 )
+from rlhf_nb.models.lean import keep_unpacked
 from rlhf_nb.models.text import Codec
 
 BASE_FILE = "base_model.json"  # beside an adapter: where its base lies, relative to it
@@ -92,6 +93,7 @@ def load_transformer(
     """
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
+    asked = loading.quantise
     loading = replace(loading, quantise=usable_quantisation(loading.quantise))
     folder = locate(name, loading)
     with unreadable(name):
@@ -114,6 +116,8 @@ def load_transformer(
     codec = Codec(tokenizer, loading.template, limit, loading.template_options, loading.templated)
     source = str(folder.resolve()) if Path(name).is_dir() else name
     store_by_columns(model.requires_grad_(False))
+    if (asked, loading.quantise, model.device.type, dtype) == ("auto", "nf4", "cpu", torch.float32):
+        keep_unpacked(model)  # `nf4` by name asks for the memory to be saved
     return model, codec, dtype, source
 
 

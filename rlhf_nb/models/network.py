@@ -15,6 +15,7 @@ from transformers import GradientCheckpointingLayer
 from rlhf_nb.files import short_name
 from rlhf_nb.models import attention
 from rlhf_nb.models.layout import Pass, packed, padded
+from rlhf_nb.models.lean import make_lean
 from rlhf_nb.models.samples import Samples, TrunkStates
 from rlhf_nb.models.text import Codec
 
@@ -47,6 +48,8 @@ class Network(nn.Module):
             for part in model.modules():  # a block that PEFT saved whole has its own config
                 if isinstance(own := vars(part).get("config"), type(config)):
                     own._attn_implementation = attention.NAME
+        if self.device.type == "cpu" and dtype == torch.float32:
+            make_lean(model)
         self.caches: bool | None = True if self.splits else None  # found out when it first decodes
         self.pass_tokens = 640 if self.device.type == "cpu" else 2048
         self.trunk_owner = object()  # shared by the models whose lower blocks are the same

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from rlhf_nb import InputError
 from rlhf_nb.maths import masked_logprobs
-from rlhf_nb.models import adapters
+from rlhf_nb.models import lean
 from rlhf_nb.models.decoder import start_decoding
 from rlhf_nb.models.hardware import quantisation_problem
 from rlhf_nb.models.language import LanguageModel
@@ -54,7 +54,7 @@ def test_a_packed_token_sees_exactly_its_own_past(sequences, budget):
         sees = [
             keys[row == 0].tolist()
             for tile in tiles
-            for keys, rows in zip(tile.keys, tile.mask[:, 0], strict=True)
+            for keys, rows in zip(tile.keys.view(len(tile.mask), -1), tile.mask[:, 0], strict=True)
             for row in rows
         ]
         for index, path in one.paths.items():
@@ -105,7 +105,7 @@ def test_the_last_mlp_runs_only_on_the_tokens_that_are_read(load, kind):
     model, ids = load(kind), [5, 6, 7, 8, 9]
     with inputs_of(next(model.blocks[-1].mlp.children())) as seen:
         ours = model.read([ids], [2])
-    assert seen[0].shape[1] == 2
+    assert seen[0].shape[-2] == 2
     close(ours, model.backbone(torch.tensor([ids])).last_hidden_state[:, -2:])
 
 
@@ -294,18 +294,36 @@ def test_a_tied_head_gives_the_same_logits_for_any_number_of_rows(load, count):
 
 
 @pytest.mark.parametrize("quantise", ["none", "nf4"])
-def test_an_adapter_computes_what_peft_does(load, nudge, rows, monkeypatch, quantise):
+def test_lean_layers_compute_what_the_usual_ones_do(built, nudge, rows, monkeypatch, quantise):
     if quantise != "none" and (problem := quantisation_problem()):
         pytest.skip(problem)
-    ours = nudge(load("llama", quantise=quantise).with_lora(2, 4))
-    monkeypatch.setattr(adapters, "_LEAN", {})
-    theirs = nudge(load("llama", quantise=quantise).with_lora(2, 4))
-    assert type(ours.blocks[0].mlp.up_proj) is not type(theirs.blocks[0].mlp.up_proj)
-    samples = ours.encode(rows)
+
+    def both():
+        start = LanguageModel.load(built("llama", mlp_bias=True), Loading("float32", quantise))
+        return start, nudge(start.with_lora(2, 4))
+
+    _, ours = both()
+    monkeypatch.setattr(lean, "_LEAN", {})
+    start, theirs = both()
+    kinds = [set(map(type, model.modules())) for model in (ours, theirs)]
+    assert len(kinds[0] - kinds[1]) == 4
+    samples = ours.sample(rows, Sampling(4), seed=0)
+    close(samples.pad([s.logprobs for s in samples]), theirs.logprobs(samples))
     close(ours.logprobs(samples), theirs.logprobs(samples))
     close(*(gradients(model, model.logprobs(samples)) for model in (ours, theirs)))
     with ours.model.disable_adapter():
-        close(ours.logprobs(samples), load("llama", quantise=quantise).logprobs(samples))
+        close(ours.logprobs(samples), start.logprobs(samples))
+
+
+def test_weights_kept_unpacked_are_the_4_bit_ones(load, nudge, rows):
+    if problem := quantisation_problem():
+        pytest.skip(problem)
+    kept, packed = (nudge(load("llama", quantise=q).with_lora(2, 4)) for q in ("auto", "nf4"))
+    sizes = [sum(b.numel() for b in model.buffers()) for model in (kept, packed)]
+    assert sizes[0] > 100 * sizes[1] and kept.state_dict().keys() == packed.state_dict().keys()
+    samples = kept.encode(rows)
+    close(kept.logprobs(samples), packed.logprobs(samples))
+    close(*(gradients(model, model.logprobs(samples)) for model in (kept, packed)))
 
 
 @pytest.mark.pretrained
