@@ -149,7 +149,7 @@ class Training(Resumable):
     lora_targets: Annotated[list[Name], Field(min_length=1)] = ["all-linear"]
     """Linear layers by name. `all-linear` is all but `lm_head`."""
     quantise: Literal["none", "auto", "nf4", "fp4", "int8"] = "none"
-    """Frozen weights in 4 or 8 bits. `auto` is NF4 where bitsandbytes works."""
+    """Frozen weights in 4 or 8 bits. `auto` is NF4 if that works; a CPU unpacks a small model."""
     attention: Name | None = None
     """The attention implementation, such as `sdpa` or `flash_attention_2`."""
     activation_checkpointing: bool = False
