@@ -143,7 +143,7 @@ def vas_microscope(
     box, result = ui.prompt_box(prompt), panel.result
     tokens = ui.row().add_class("tokens")
     reach = max(8.0, 2 * h.largest(guide.strengths))
-    sliders = [w.FloatSlider(s, min=-reach, max=reach, step=0.25) for s in guide.strengths]
+    sliders = [w.FloatSlider(s, min=-reach, max=reach, step=0.05) for s in guide.strengths]
 
     def draw() -> None:
         now, strengths = slide, [slider.value for slider in sliders]
