@@ -120,10 +120,12 @@ class Sight:
             order.append(self.queries[alike].flatten())
             shown = keys[alike, :width].flatten()
             tiles.append(_Tiles(order[-1].to(device), shown.to(device), rows))
-        joined = torch.cat(order)
-        where = joined.new_zeros(len(self.paths))
-        where.scatter_reduce_(0, joined, torch.arange(len(joined)), "amax")
-        return tiles, where.to(device)
+        return tiles, places(torch.cat(order), len(self.paths)).to(device)
+
+
+def places(index: Int[Tensor, " entry"], count: int) -> Int[Tensor, " count"]:
+    """For each of 0 to `count` - 1, the last place at which it stands in `index`."""
+    return index.new_zeros(count).scatter_reduce_(0, index, torch.arange(len(index)), "amax")
 
 
 def _attend(
@@ -140,6 +142,15 @@ def _attend(
     query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
     scale, window = options.get("scaling"), options.get("sliding_window")
     return sight.attend(module.layer_idx, query, key, value, scale, window)[None], None
+
+
+def install(model: Any) -> None:
+    """Put it in the place of sdpa. Gemma 2 caps its attention's logits, and so keeps its own."""
+    config = model.config
+    if config._attn_implementation == "sdpa" and not vars(config).get("attn_logit_softcapping"):
+        for part in model.modules():  # a block that PEFT saved whole has its own config
+            if isinstance(own := vars(part).get("config"), type(config)):
+                own._attn_implementation = NAME
 
 
 AttentionInterface.register(NAME, _attend)

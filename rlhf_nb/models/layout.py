@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rlhf_nb.models.attention import Sight, Store
+from rlhf_nb.models.attention import Sight, Store, places
 
 
 @dataclass
@@ -40,8 +40,7 @@ def distinct(rows: Tensor) -> tuple[Tensor, Tensor]:
     if not rows.is_cpu:  # a GPU computes a repeat sooner than it finds one
         return (every := torch.arange(len(rows), device=rows.device)), every
     kinds, back = rows.detach().nan_to_num().unique(dim=0, return_inverse=True)
-    kept = back.new_zeros(len(kinds)).scatter_reduce_(0, back, torch.arange(len(rows)), "amax")
-    return kept, back
+    return places(back, len(kinds)), back
 
 
 @dataclass

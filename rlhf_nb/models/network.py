@@ -25,7 +25,6 @@ _PACKS = {
     *("qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"),
 }
 _SPLITS = {*_PACKS, "bloom"}
-_CAPPED = "attn_logit_softcapping"  # as in Gemma 2, whose attention is then its own
 
 
 class Network(nn.Module):
@@ -43,11 +42,8 @@ class Network(nn.Module):
         config, ours = model.config, type(self.transformer).__module__.startswith("transformers.")
         self.splits = config.model_type in _SPLITS and ours  # and not code from the Hub
         self.splits &= not getattr(config, "use_bidirectional_attention", False)
-        usual = config._attn_implementation == "sdpa" and not vars(config).get(_CAPPED)
-        if self.splits and config.model_type in _PACKS and usual:
-            for part in model.modules():  # a block that PEFT saved whole has its own config
-                if isinstance(own := vars(part).get("config"), type(config)):
-                    own._attn_implementation = attention.NAME
+        if self.splits and config.model_type in _PACKS:
+            attention.install(model)
         if self.device.type == "cpu" and dtype == torch.float32:
             make_lean(model)
         self.caches: bool | None = True if self.splits else None  # found out when it first decodes
