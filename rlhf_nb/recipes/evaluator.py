@@ -1,7 +1,6 @@
 """Lesson 01's length, and its held-out examination."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,22 +49,24 @@ def examine(model: LanguageModel, data: Mixture) -> dict[str, tuple[Tensor, list
 
     Accuracies come first, and the very first is the headline.
     """
-    accuracies: dict[str, tuple[Tensor, list[Any]]] = {}
-    likelihoods = {}
+    asked, likelihoods = {}, {}
     for name, rows in data.heldout.items():
         fitting = [row for row in rows if data.fits(model, row)]
         data.counts[f"held out from {name}, but longer than max_length"] = len(rows) - len(fitting)
         questions = [row for row in fitting if row["reply"].strip().lower() in ("yes", "no")]
         if len(questions) > len(fitting) / 2:
-            accuracies[f"accuracy ({name})"] = (
-                correct(model, questions),
-                [r.get("case", r["prompt"]) for r in questions],
-            )
+            asked[f"accuracy ({name})"] = questions
         elif fitting:
             likelihoods[f"log-likelihood per token ({name})"] = (
                 likelihood(model, fitting),
                 [r["prompt"] for r in fitting],
             )
+    # Asked all at once, questions about one reply share their reading of it.
+    marks = correct(model, sum(asked.values(), [])).split([len(rows) for rows in asked.values()])
+    accuracies = {
+        name: (right, [r.get("case", r["prompt"]) for r in rows])
+        for (name, rows), right in zip(asked.items(), marks, strict=True)
+    }
     if not (accuracies or likelihoods):
         raise InputError(f"No held-out row fits in max_length={model.codec.max_length}.")
     return accuracies | likelihoods
