@@ -34,7 +34,8 @@ def share_weights(model: nn.Module, own: Sequence[nn.Module] = ()) -> Any:
     for weight in (weight for module in own for weight in module.parameters()):
         if not weight.is_floating_point():
             raise InputError("Quantised weights train only through LoRA: set lora_rank above 0.")
-        shared[id(weight)] = nn.Parameter(weight.detach().to(torch.float32, copy=True))
+        # By rows, as the optimiser wants them, so that a reopened checkpoint rounds the same way.
+        shared[id(weight)] = nn.Parameter(weight.detach().to(torch.float32, copy=True).contiguous())
     return copy.deepcopy(model, shared)
 
 

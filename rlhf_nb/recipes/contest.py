@@ -13,6 +13,7 @@ from rlhf_nb.errors import InputError
 from rlhf_nb.files import read_json
 from rlhf_nb.models import ActorCritic, Classifier, Guide, LanguageModel, ValueModel
 from rlhf_nb.recipes.building import loading, sampling_for, trainable
+from rlhf_nb.recipes.draws import draws_folder
 from rlhf_nb.recipes.scoring import reward_model_of
 from rlhf_nb.recipes.value_models import mixed
 from rlhf_nb.recipes.verdict import Examiner, Verdict, interval
@@ -84,7 +85,9 @@ class Contest:
         } | task.judges
         # With PPO's sampling and seed, these are the very draws of lessons 03 and 04.
         sampling = sampling_for(ppo, start)
-        examiner = Examiner(start, sampling, measures, samples=s.eval_samples, seed=ppo.seed)
+        examiner = Examiner(
+            start, sampling, measures, samples=s.eval_samples, seed=ppo.seed, _draws=draws_folder(s)
+        )
         return cls(*folders, ppo, vas, examiner, task)
 
     def trainable(self, s: Compare) -> LanguageModel:

@@ -14,6 +14,7 @@ from rlhf_nb.maths import implicit_reward, sequence_logprobs, should_flip
 from rlhf_nb.methods.batches import FixedPair, sides_of
 from rlhf_nb.methods.dpo import with_reference
 from rlhf_nb.models import LanguageModel, Sampling
+from rlhf_nb.recipes.draws import draws_folder
 from rlhf_nb.recipes.scoring import named_loader, training_reward, tried
 from rlhf_nb.recipes.verdict import Examiner, headline
 from rlhf_nb.records import Row
@@ -150,4 +151,5 @@ def offline_examiner(
     if s.judge:
         measures = {"judge": tried(named_loader(run, s.judge)(), rows)} | measures
     main = next(iter(measures), "")
-    return Examiner(start, sampling, measures, main=main, samples=s.eval_samples, seed=s.seed)
+    n, draws = s.eval_samples, draws_folder(s)
+    return Examiner(start, sampling, measures, main=main, samples=n, seed=s.seed, _draws=draws)

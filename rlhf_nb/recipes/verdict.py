@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor
 
 from rlhf_nb.maths import sequence_logprobs
 from rlhf_nb.maths.intervals import mean_interval
-from rlhf_nb.models import Guide, LanguageModel, Sample, Samples, Sampling
+from rlhf_nb.models import Guide, LanguageModel, Samples, Sampling
 from rlhf_nb.models.hardware import return_free_memory
 from rlhf_nb.models.tree_decoder import PromptMemory
+from rlhf_nb.recipes.draws import Drawn, KeptDraw, draws_folder
 from rlhf_nb.recipes.scoring import named_loader, tried
 from rlhf_nb.records import Row, write_jsonl
 from rlhf_nb.rewards import Judge, Reward
@@ -120,9 +122,11 @@ class Examiner:
         main: str = "reward",
         samples: int = 1,
         seed: int = 0,
+        _draws: Path | None = None,
     ) -> None:
         self.start, self.sampling, self.measures = start, sampling, dict(measures)
         self.main, self.n, self.seed = main, samples, seed
+        self._draws = _draws
         self._memory = PromptMemory()  # one policy after another is asked the same prompts
 
     def __call__(
@@ -149,15 +153,21 @@ class Examiner:
         sampling, size = self.sampling, max(1, self.sampling.batch_size // n)
         memory = self._memory if purpose == "examining" else None
 
-        def work(at: Sequence[int]) -> list[tuple[Sample, float]]:
-            part, seed = [rows[i] for i in at], seed_from(self.seed, purpose, at[0])
+        def anew(part: list[Row], seed: int) -> Drawn:
             samples = policy.sample(part, sampling, n, seed=seed, guide=guide, _memory=memory)
-            kl = (
-                self._log_ratios(samples, policy)
-                if sampling.temperature
-                else torch.zeros(len(samples))
-            )
-            return list(zip(samples.without_trunk(), kl.tolist(), strict=True))
+            kl = [0.0] * len(samples)
+            if sampling.temperature:
+                kl = log_ratios(samples, policy, self.start, sampling).tolist()
+            return list(zip(samples.without_trunk(), kl, strict=True))
+
+        def work(at: Sequence[int]) -> Drawn:
+            part, seed = [rows[i] for i in at], seed_from(self.seed, purpose, at[0])
+            if guide or not (memory and self._draws):
+                return anew(part, seed)
+            kept = KeptDraw.of(self._draws, [policy, self.start], part, sampling, n, seed)
+            if not (drawn := kept.read([row for row in part for _ in range(n)])):
+                kept.write(drawn := anew(part, seed))
+            return drawn
 
         return_free_memory()
         drawn = in_batches(work, range(len(rows)), size, purpose)
@@ -165,16 +175,6 @@ class Examiner:
         return Samples([sample for sample, _ in drawn], policy.device), torch.tensor(
             [kl for _, kl in drawn]
         )
-
-    @torch.no_grad()
-    def _log_ratios(self, samples: Samples, policy: LanguageModel) -> Tensor:
-        """`log_ratios`, taking the policy's side from the draw wherever that is the same."""
-        s, guided = self.sampling, samples[0].unguided_logprobs is not None
-        if guided or policy is self.start or s.top_k or s.top_p < 1 or policy.rounds_by_batch:
-            return log_ratios(samples, policy, self.start, s.temperature)
-        drawn = samples.pad([sample.logprobs for sample in samples])
-        ratios = drawn - self.start.logprobs(samples, s.temperature)
-        return sequence_logprobs(ratios, samples.mask).cpu()
 
     def score(self, samples: Samples, kl: Tensor) -> Verdict:
         even = torch.full((len(samples),), 0.5)
@@ -231,7 +231,9 @@ def examiner_for(
     if s.judge:
         measures["judge"], main = tried(named_loader(run, s.judge)(), task.splits.train), "judge"
     samples = s.eval_samples if isinstance(s, Judged) else 1
-    return Examiner(start, sampling, measures, main=main, samples=samples, seed=s.seed)
+    return Examiner(
+        start, sampling, measures, main=main, samples=samples, seed=s.seed, _draws=draws_folder(s)
+    )
 
 
 def by_instruction(
@@ -254,17 +256,17 @@ def changes(before: Verdict, after: Verdict) -> dict[str, tuple[float, float, fl
 
 @torch.no_grad()
 def log_ratios(
-    samples: Samples, policy: LanguageModel, start: LanguageModel, temperature: float
+    samples: Samples, policy: LanguageModel, start: LanguageModel, sampling: Sampling
 ) -> Tensor:
     """log π(reply) - log π_start(reply) for each sample. Greedy ones use temperature 1."""
+    ours, temperature = samples.pad([s.logprobs for s in samples]), sampling.temperature or 1.0
     if samples[0].unguided_logprobs is not None:
-        ratios = samples.pad([s.logprobs for s in samples]) - samples.pad(
-            [s.unguided_logprobs for s in samples]
-        )
+        theirs = samples.pad([s.unguided_logprobs for s in samples])
     elif policy is start:
-        return torch.zeros(len(samples))
+        theirs = ours
     else:
-        ratios = policy.logprobs(samples, temperature or 1.0) - start.logprobs(
-            samples, temperature or 1.0
-        )
-    return sequence_logprobs(ratios, samples.mask).cpu()
+        cut = sampling.top_k or sampling.top_p < 1 or not sampling.temperature
+        if cut or policy.rounds_by_batch:  # then what was recorded in the draw will not do
+            ours = policy.logprobs(samples, temperature)
+        theirs = start.logprobs(samples, temperature)
+    return sequence_logprobs(ours - theirs, samples.mask).cpu()

@@ -6,7 +6,7 @@ import torch
 from rlhf_nb.models import LanguageModel, Loading, Sampling
 from rlhf_nb.models.network import inputs_of
 from rlhf_nb.models.tree_decoder import PromptMemory
-from rlhf_nb.recipes.verdict import Examiner, log_ratios
+from rlhf_nb.recipes.verdict import Examiner
 from rlhf_nb.rewards import Reward
 from rlhf_nb.rewards.base import remembering
 
@@ -61,7 +61,8 @@ def test_a_full_memory_forgets_the_oldest_prompts(start):
 def test_an_examiners_kl_is_the_uncut_one(start, rows, nudge, cut):
     policy = nudge(start.with_top_blocks(4))
     samples, kl = Examiner(start, Sampling(5, 0.7, **cut), {}).draw(policy, rows, 2)
-    torch.testing.assert_close(kl, log_ratios(samples, policy, start, 0.7), atol=1e-3, rtol=0)
+    ratios = policy.logprobs(samples, 0.7) - start.logprobs(samples, 0.7)
+    torch.testing.assert_close(kl, ratios.sum(dim=1), atol=1e-3, rtol=0)
 
 
 def test_a_remembering_reward_scores_one_batch_once():

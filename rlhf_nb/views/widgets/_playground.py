@@ -70,7 +70,7 @@ def generate(
             return done[:i] + [replace(rest, state="stopped") for rest in done[i:]]
         scores = torch.cat([reward.of(samples[j : j + 1]) for j in range(len(samples))])
         best = int(scores.argmax())
-        kl = log_ratios(samples, column.model, column.start, sampling.temperature)[best].item()
+        kl = log_ratios(samples, column.model, column.start, sampling)[best].item()
         done[i] = replace(
             column,
             reply=samples[best].reply,
