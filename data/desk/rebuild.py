@@ -37,12 +37,16 @@ def _batches(rows: Sequence[Row], size: int, passes: int = 1) -> list[list[Row]]
     return [order[i : i + size] for i in range(0, len(order), size)]
 
 
-def _falling(model: torch.nn.Module, rate: float, steps: int) -> Optimiser:
-    return Optimiser(model, rate, final_learning_rate=0, schedule_steps=steps, max_grad_norm=1.0)
+def _falling(model: torch.nn.Module, rate: float, steps: int, floor: float = 0) -> Optimiser:
+    return Optimiser(
+        model, rate, final_learning_rate=floor, schedule_steps=steps, max_grad_norm=1.0
+    )
 
 
-def _imitate(model: LanguageModel, batches: Sequence[list[Row]], rate: float) -> LanguageModel:
-    loop = sft(model, batches, _falling(model, rate, len(batches)))
+def _imitate(
+    model: LanguageModel, batches: Sequence[list[Row]], rate: float, floor: float = 0
+) -> LanguageModel:
+    loop = sft(model, batches, _falling(model, rate, len(batches), floor))
     with progress_bar(loop, "imitating", total=len(batches)) as bar:
         for stats in bar:
             bar.set_postfix(loss=stats["loss"], refresh=False)
@@ -125,6 +129,16 @@ def tiny_sums() -> LanguageModel:
     return _imitate(model, _batches(rows, 16), 4e-3)
 
 
+def rewrites() -> LanguageModel:
+    """Lesson 05's start, an adapter for SmolLM2-135M: 20 messages, each rewritten by every rule."""
+    task = task_for(resolve("oaif", {}))
+    rows, size = task.demonstrations, task.together
+    starts = random.Random(105).sample(range(0, len(rows), size), len(rows) // size)[:20]
+    base = LanguageModel.load(task.settings.model, Loading("float32", template="plain"))
+    model = base.with_lora(rank=4, alpha=16, seed=5)
+    return _imitate(model, [rows[i : i + size] for i in starts], 1.5e-3, floor=1e-4)
+
+
 def judge() -> Classifier:
     """An adapter for MiniLM that tells warm replies from curt ones, and from plain ones."""
     chooser, examples = random.Random(0), []
@@ -153,6 +167,7 @@ def judge() -> Classifier:
 RECIPES: dict[str, Callable[[], LanguageModel | Classifier]] = {
     "policy": policy,
     "tiny_policy": tiny_policy,
+    "rewrites": rewrites,
     "judge": judge,
     "tiny_sums": tiny_sums,
 }

@@ -122,7 +122,7 @@ FLOWS = {
         "r>y y>m m>t t>l l~v r>z z>g v>g",
     ),
     "oaif": (
-        """*p: Policy | y: Four samples | #a: Annotator | b: Best and / worst
+        """*p: Policy | y: Several / samples | #a: Annotator | b: Best and / worst
         l: DPO loss | | h: log π − log π_ref / of both | #r: Reference""",
         "p>y y>a a>b b>h r>h h>l l~p",
     ),

@@ -38,10 +38,12 @@ class Batch:
     def mask(self) -> Bool[Tensor, "batch time"]:
         return self.samples.mask
 
-    def minibatches(self, size: int | None, epochs: int) -> Iterator[Self]:
-        """Every sample once in each epoch, in a random order."""
+    def minibatches(self, size: int | None, epochs: int, together: int = 1) -> Iterator[Self]:
+        """Every sample once in each epoch, shuffled in runs of `together` neighbours."""
+        runs = torch.arange(len(self)).view(-1, together)
         for _ in range(epochs):
-            yield from (self[rows] for rows in torch.randperm(len(self)).split(size or len(self)))
+            order = runs[torch.randperm(len(runs))].flatten()
+            yield from (self[rows] for rows in order.split(size or len(self)))
 
 
 @dataclass

@@ -34,6 +34,7 @@ class PPOConfig:
     clip: float = 0.2
     value_clip: float = 0.2
     value_weight: float = 1.0
+    whole_groups: bool = False
 
     def __post_init__(self) -> None:
         if self.sampling.top_k or self.sampling.top_p < 1 or not self.sampling.temperature:
@@ -55,6 +56,7 @@ def ppo(
 ) -> Iterator[Stats]:
     """One round per batch of prompts: sample, score, assign credit, update."""
     c, temperature = config, config.sampling.temperature
+    together = c.samples_per_prompt if c.whole_groups else 1
     monitor = PPOMonitor(agent, c.clip, c.value_clip, c.value_weight)
 
     def loss(old: Rollout) -> Tensor:
@@ -74,7 +76,7 @@ def ppo(
         advantages = estimate(rewards, values, mask, gamma=c.gamma, lam=c.lam)
         rollout = Rollout(samples, logprobs, values, advantages, returns=advantages + values)
 
-        for minibatch in rollout.minibatches(c.minibatch_size, c.epochs):
+        for minibatch in rollout.minibatches(c.minibatch_size, c.epochs, together):
             minibatch.advantages = whiten(minibatch.advantages, minibatch.mask)
             optimiser.update(minibatch, loss, minibatch.mask)
 

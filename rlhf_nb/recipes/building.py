@@ -72,6 +72,7 @@ def ppo_config(s: PPO, sampling: Sampling, controller: KLController) -> PPOConfi
         clip=s.clip,
         value_clip=s.value_clip,
         value_weight=s.value_weight,
+        whole_groups=s.whole_groups,
     )
 
 

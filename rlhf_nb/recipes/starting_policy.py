@@ -64,7 +64,9 @@ def base_model(s: Generating, template: str = "auto", opening: str = "") -> Lang
 
 def reference_for(run: Run[Generating], task: Task[Generating]) -> LanguageModel:
     """The frozen model that training starts from, and the reference that holds it back."""
-    return starting_policy(run, task.demonstrations, *task.prompt_format, shipped=task.shipped)
+    return starting_policy(
+        run, task.demonstrations, *task.prompt_format, shipped=task.shipped, together=task.together
+    )
 
 
 def starting_policy(
@@ -74,6 +76,7 @@ def starting_policy(
     opening: str = "",
     *,
     shipped: Path | None = None,
+    together: int = 1,
 ) -> LanguageModel:
     """`model` after a supervised warm start on `rows`, saved as `warm_start/`.
 
@@ -107,7 +110,7 @@ def starting_policy(
         "processes": processes.count(),
     }
     if not run.write(lambda: _reuse(folder, recipe)):
-        adapter = _warm_start(run, base, rows)
+        adapter = _warm_start(run, base, rows, together)
         del base
         run.write(lambda: _merge(s, adapter, folder, recipe))
         run.write(lambda: shutil.rmtree(adapter))
@@ -128,14 +131,17 @@ def _reuse(folder: Path, recipe: dict[str, Any]) -> bool:
     return False
 
 
-def _warm_start(run: Run[Generating], base: LanguageModel, rows: Sequence[Row]) -> Path:
+def _warm_start(
+    run: Run[Generating], base: LanguageModel, rows: Sequence[Row], together: int
+) -> Path:
     s = run.settings
     model = base.with_lora(rank=16, alpha=16, seed=s.seed)
     optimiser = Optimiser(
         model, s.warm_start_learning_rate, max_grad_norm=1.0, micro_batch_size=s.micro_batch_size
     )
     stage = run.stage("warm_start", optimiser, s.warm_start_steps)
-    stage.track(sft(model, stage.batches(rows, s.warm_start_batch_size), optimiser))
+    batches = stage.batches(rows, s.warm_start_batch_size, together=together)
+    stage.track(sft(model, batches, optimiser))
     return run.save(model, "warm_start_adapter")
 
 

@@ -23,6 +23,7 @@ GOLD_MODELS = {
     "relevance": "sentence-transformers/all-MiniLM-L6-v2",
 }
 
+_LEAVE_THE_REWRITES = "data", "eval_data", "reward", "reward_model"
 _PATHS = {*common.INPUTS, "embedder"}
 
 
@@ -83,7 +84,8 @@ def chosen(lesson: str, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def differences(lesson: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a run's settings, as JSON, that are not its profile's defaults."""
-    task = {name: settings[name] for name in ("data", "desk") if settings.get(name)}
+    deciding = (*_LEAVE_THE_REWRITES, "annotator") if lesson == "oaif" else ("data", "desk")
+    task = {name: settings[name] for name in deciding if settings.get(name)}
     usual = _defaults(settings.get("profile", "laptop"), lesson, task)
     fields = LESSONS[lesson].settings.model_fields
     usual = {name: field.default for name, field in fields.items()} | usual
@@ -137,8 +139,8 @@ def _defaults(profile: str, lesson: str, given: Mapping[str, Any]) -> dict[str, 
         defaults["max_length"] = max(
             defaults.get("max_length", 256), 2 * int(given["max_new_tokens"])
         )
-    if both.get("desk") == "cases" and not both.get("data"):
-        defaults |= _for_lesson(_tables(profile).get("cases", {}), lesson)
+    if task := _own_task(lesson, both):
+        defaults |= _for_lesson(_tables(profile).get(task, {}), lesson)
         usual = {
             k: field.default for k, field in LESSONS[lesson].settings.model_fields.items()
         } | defaults
@@ -148,6 +150,13 @@ def _defaults(profile: str, lesson: str, given: Mapping[str, Any]) -> dict[str, 
     if os.path.isfile(f"{given.get('reward_model')}/reward_model.json"):  # it knows its template
         void.add("reward_template")
     return {name: value for name, value in defaults.items() if name not in void}
+
+
+def _own_task(lesson: str, settings: Mapping[str, Any]) -> str | None:
+    """Which of the course's tasks is run, if a profile may hold tables for it."""
+    if lesson == "oaif" and settings.get("annotator") == "choice":
+        return None if any(map(settings.get, _LEAVE_THE_REWRITES)) else "rewrites"
+    return "cases" if settings.get("desk") == "cases" and not settings.get("data") else None
 
 
 def _overrides(lesson: str, overrides: Any) -> dict[str, Any]:

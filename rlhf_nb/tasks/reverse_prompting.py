@@ -4,11 +4,13 @@ import random
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from pathlib import Path
 
 from rlhf_nb.errors import InputError
 from rlhf_nb.records import Row, read_rows, transcript
 from rlhf_nb.rewards import Embedder, Reward, instruction_similarity
 from rlhf_nb.rewards.similarity import instruction_choice
+from rlhf_nb.runs.course import data_file
 from rlhf_nb.runs.lessons.schema import OAIF
 from rlhf_nb.tasks.cases import desk_splits
 from rlhf_nb.tasks.splits import Splits, load_splits
@@ -85,15 +87,19 @@ class ReversePrompting(Task[OAIF]):
         s, desk = self.settings, desk_splits()
         if self.plain_prompts:
             return load_splits(s, "prompts")
-        own = Splits(
-            _rewrite(desk.train, 3), _rewrite(desk.validation, 2), _rewrite(desk.heldout, 2)
-        )
+        train = _rewrite(desk.train, len(RULES) if s.every_rule else 3)
+        own = Splits(train, _rewrite(desk.validation, 2), _rewrite(desk.heldout, 2))
         found = load_splits(s, "rewrites", own, key="original_text")
         parts = (found.train, found.validation, found.heldout)
         train, validation, heldout = (
             [as_question(row, s.prompt_style) for row in part] for part in parts
         )
         return Splits(train, validation, heldout, found.counts)
+
+    @property
+    def together(self) -> int:
+        """A batch with every rule once favours none of them, and its message is read only once."""
+        return len(RULES) if self.settings.every_rule and not self.settings.data else 1
 
     @property
     def prompt_format(self) -> tuple[str, str]:
@@ -112,6 +118,14 @@ class ReversePrompting(Task[OAIF]):
     @cached_property
     def demonstrations(self) -> list[Row]:
         return self.hurried(self.splits.train)
+
+    @property
+    def shipped(self) -> Path | None:
+        s = self.settings
+        made_with = "HuggingFaceTB/SmolLM2-135M", "auto", "short", 0
+        alike = (s.model, s.template, s.prompt_style, s.vague_share) == made_with
+        own = s.data or s.eval_data or s.templated
+        return data_file("desk/rewrites") if s.every_rule and alike and not own else None
 
     def hurried(self, rows: Sequence[Row]) -> list[Row]:
         """Some of the course's own answers may be vague, as a hurried writer's are."""

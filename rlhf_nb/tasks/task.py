@@ -33,6 +33,11 @@ class Task(Generic[S]):
         return [row["prompt"] for row in self.splits.train + self.splits.heldout]
 
     @property
+    def together(self) -> int:
+        """How many neighbouring training rows belong in one batch."""
+        return 1
+
+    @property
     def prompt_format(self) -> tuple[str, str]:
         """The template, and what the assistant's turn opens with."""
         return "auto", ""

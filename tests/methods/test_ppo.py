@@ -140,3 +140,13 @@ def test_a_reward_model_reads_the_text_with_its_own_tokenizer_and_stays_put(base
         ids = scorer.codec.tokenizer(f"{shown['prompt']} {shown['reply']}", return_tensors="pt")
         assert shown["reward"] == pytest.approx(scorer.model(**ids).logits.item(), abs=1e-4)
     assert all(weight.grad is None for weight in scorer.parameters())
+
+
+def test_whole_groups_keep_a_prompts_replies_in_one_minibatch(rows, letters):
+    agent = agent_on(LanguageModel.load("tiny:llama", Loading("float32")))
+    optimiser, calls = Optimiser(agent, 0.0), []
+    optimiser.update = spy(optimiser.update, calls)
+    options = config(samples_per_prompt=3, minibatch_size=3, whole_groups=True)
+    list(ppo(agent, letters, [rows], optimiser, options))
+    seen = sorted(minibatch.samples.prompts for (minibatch, *_), _ in calls)
+    assert seen == sorted([row["prompt"]] * 3 for row in rows * options.epochs)

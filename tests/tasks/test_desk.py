@@ -132,7 +132,8 @@ def test_the_shipped_start_gives_way_to_another_model_template_or_warm_start():
 
 def test_the_shipped_models_take_at_most_15_megabytes():
     files = list(data_file("desk").glob("*/*"))
-    assert {path.parent.name for path in files} == {"policy", "tiny_policy", "tiny_sums", "judge"}
+    names = {"policy", "tiny_policy", "tiny_sums", "rewrites", "judge"}
+    assert {path.parent.name for path in files} == names
     assert sum(path.stat().st_size for path in files) <= 15e6
 
 

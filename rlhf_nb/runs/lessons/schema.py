@@ -106,6 +106,8 @@ class PPO(Policy, Evaluating):
     """ε of the value loss."""
     value_weight: Weight = 1.0
     """The value loss's weight."""
+    whole_groups: bool = False
+    """Shuffle a prompt's replies into minibatches together, so that the prompt is read once."""
     top_blocks: Count = 4
     """The blocks that train, where `lora_rank` is 0."""
     delta: bool = True
@@ -156,6 +158,8 @@ class VAS(Policy):
     """k: the likeliest tokens, which are valued."""
     strength: float | None = None
     """The paper's β. By default the best of `strengths` on the validation split."""
+    sweep_every: Count = 1
+    """The sweep asks every n-th validation prompt."""
     strengths: Annotated[list[float], Field(min_length=1)] = [1, 2, 4]
     """The strengths to sweep."""
     relevance_mix: Annotated[float, Field(ge=0)] = 1
@@ -186,6 +190,8 @@ class OAIF(Generating, Evaluating):
     """The KL weight."""
     samples_per_prompt: Annotated[int, Field(ge=2)] = 4
     """Replies drawn for each training prompt."""
+    every_rule: bool = False
+    """Rewrite each built-in training message by all eight rules, in one batch, and not by three."""
     vague_share: Share = 0
     """The share of the course's own warm-start answers that is replaced by a vague one."""
     cold_steps: Whole = 8
