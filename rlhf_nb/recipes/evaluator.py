@@ -1,6 +1,7 @@
 """Lesson 01's length, and its held-out examination."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,7 +64,7 @@ def examine(model: LanguageModel, data: Mixture) -> dict[str, tuple[Tensor, list
             )
     # Asked all at once, questions about one reply share their reading of it.
     marks = correct(model, sum(asked.values(), [])).split([len(rows) for rows in asked.values()])
-    accuracies = {
+    accuracies: dict[str, tuple[Tensor, list[Any]]] = {
         name: (right, [r.get("case", r["prompt"]) for r in rows])
         for (name, rows), right in zip(asked.items(), marks, strict=True)
     }
