@@ -83,9 +83,14 @@ def vet(run: Run[Relabel], model: Classifier, heldout: Sequence[Row]) -> None:
         advice = "The labels that it flips are no better than yours: keep yours, or raise margin."
         notices.warn("doubt", f"{doubt} {advice}")
     if not run.settings.reward_model:
-        model.doubt, file = doubt, run.folder / "reward_model" / "reward_model.json"
-        if doubt != read_json(file).get("doubt", ""):
-            run.write(lambda: write_json(file, read_json(file) | {"doubt": doubt}))
+        model.doubt = doubt
+        # Only the writer may look at the file: another process could find it already changed.
+        run.write(lambda: _record_doubt(run.folder / "reward_model" / "reward_model.json", doubt))
+
+
+def _record_doubt(file: Path, doubt: str) -> None:
+    if doubt != (facts := read_json(file)).get("doubt", ""):
+        write_json(file, facts | {"doubt": doubt})
 
 
 def relabel_all(
