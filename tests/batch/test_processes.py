@@ -58,8 +58,7 @@ def test_five_lessons_on_two_processes(course, pairs, length_reward):
         assert asked == [row["prompt"] for row in pairs[200:205]]
 
     assert not spies["ppo"].with_suffix(".py.1").exists()  # the first process scored for both
-    # Lesson 05's update by hand also takes 3 prompts, before training starts.
-    by_rank = rows_trained_on(spies["oaif"], 0)[3:] + rows_trained_on(spies["oaif"], 1)[3:]
+    by_rank = rows_trained_on(spies["oaif"], 0) + rows_trained_on(spies["oaif"], 1)
     for seen in (rows_trained_on(spies["ppo"], 0), by_rank):
         assert list(Counter(seen).values()) == [1] * 12
 
