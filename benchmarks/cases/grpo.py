@@ -1,4 +1,4 @@
-"""A step of GRPO on lesson 08's sums, against TRL's `GRPOTrainer`."""
+"""A step of GRPO on lesson 07's sums, against TRL's `GRPOTrainer`."""
 
 from dataclasses import replace
 from typing import Any

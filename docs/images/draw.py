@@ -57,7 +57,7 @@ def course_map(here: str = "") -> bytes:
         "foundations": (0, 0.55, "00 The aim:\nreward − β KL"),
         "tune": (3.8, 1.5, "Tune the policy\non feedback"),
         "tuned": (5.7, 1.5, "Tuned\npolicy"),
-        "compare": (7.6, 1.95, "06 Which\nmethod is best?"),
+        "compare": (7.6, 1.95, "08 Which\nmethod is best?"),
         "overopt": (7.6, 1.05, "09 When is it\ntoo much?"),
         "evaluator": (1.9, 0.55, "01 Principles,\nan evaluator"),
         "relabel": (3.8, 0.55, "02 Pairs, a\nreward model"),
@@ -67,7 +67,7 @@ def course_map(here: str = "") -> bytes:
         "chat": (5.7, -0.4, "12 A real\nchat model"),
     }
     methods = {"ppo": "03 PPO", "vas": "04 VAS", "oaif": "05 Online DPO"}
-    methods |= {"dpo": "07 Offline DPO", "grpo": "08 GRPO"}
+    methods |= {"dpo": "06 Offline DPO", "grpo": "07 GRPO"}
     places |= {key: (0.7 + 1.55 * i, 2.85, text) for i, (key, text) in enumerate(methods.items())}
     boxes = {
         key: (x, y, text, "here" if key == here else "text" if text[0].isdigit() else "frozen")
@@ -80,7 +80,7 @@ def course_map(here: str = "") -> bytes:
         "base>start start>tune tune>tuned tuned>compare tuned>overopt human>relabel chat>checked "
     )
     arrows += " ".join(f"{key}>tune" for key in (*methods, "evaluator", "relabel", "checked"))
-    note = "Top: five ways to tune. Below: the aim, sources of feedback, and real data. Right: verdicts."
+    note = "Top: five ways to tune. Below: the aim, sources of feedback, and real data. Right: evaluation."
     return diagram(boxes, arrows, note)
 
 

@@ -60,8 +60,8 @@ def chances(
     return chance
 
 
-def estimate(values: Tensor, prompts: Sequence[str]) -> dict[str, Any]:
-    mean, low, high = interval(values, [*map(prompt_key, prompts)])
+def estimate(values: Tensor, prompts: Sequence[str], share: bool = False) -> dict[str, Any]:
+    mean, low, high = interval(values, [*map(prompt_key, prompts)], share=share)
     return {"mean": mean, "ci95": [low, high]}
 
 
@@ -91,7 +91,7 @@ def audit(reward: Reward, rows: Sequence[Row], by: Sequence[str] = ()) -> dict[s
     def group(at: Sequence[int]) -> dict[str, Any]:
         return {
             "pairs": len(at),
-            "accuracy": estimate(right[list(at)], [prompts[i] for i in at]),
+            "accuracy": estimate(right[list(at)], [prompts[i] for i in at], share=True),
             "longer_reply": longer[list(at)].mean().item(),
             "confidence": sure[list(at)].mean().item() if confident else None,
         }

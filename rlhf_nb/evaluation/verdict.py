@@ -14,7 +14,7 @@ from torch import Tensor
 from rlhf_nb.errors import InputError
 from rlhf_nb.evaluation.draws import Drawn, KeptDraw
 from rlhf_nb.maths import sequence_logprobs
-from rlhf_nb.maths.intervals import mean_interval
+from rlhf_nb.maths.intervals import mean_interval, share_interval
 from rlhf_nb.models import Guide, LanguageModel, Samples, Sampling
 from rlhf_nb.models.fast.tree_decoder import PromptMemory
 from rlhf_nb.models.hardware import return_free_memory
@@ -47,11 +47,31 @@ def by_prompt(row: Row) -> Hashable:
     return prompt_key(row["prompt"])
 
 
-def interval(values: Tensor, cases: Sequence[Hashable]) -> tuple[float, float, float]:
-    """`mean_interval` of the values that are numbers, over the cases or their families."""
+def interval(
+    values: Tensor, cases: Sequence[Hashable], *, share: bool = False
+) -> tuple[float, float, float]:
+    """The mean of the values that are numbers, and its interval over cases or their families."""
     scored = ~torch.as_tensor(values).isnan()
     groups = [c.family if isinstance(c, Case) else c for c in compress(cases, scored)]
-    return mean_interval(torch.as_tensor(values)[scored], groups)
+    estimate = share_interval if share and scored.any() else mean_interval
+    return estimate(torch.as_tensor(values)[scored], groups)
+
+
+def is_share(*measures: Tensor) -> bool:
+    """Whether no value lies outside 0 to 1, and one of those ends occurs."""
+    values = torch.cat([each.flatten().double().cpu() for each in measures])
+    return bool(((values == 0) | (values == 1)).any() and not ((values < 0) | (values > 1)).any())
+
+
+def gain(before: Tensor, after: Tensor, cases: Sequence[Hashable]) -> tuple[float, float, float]:
+    """The paired gain, and its interval. Even a share that moved alike in every case has one."""
+    mean, low, high = interval(after - before, cases)
+    if not is_share(before, after):
+        return mean, low, high
+    if high - low < 1e-9:  # the share of cases that move otherwise may still be this large
+        unseen = interval(0 * (after - before), cases, share=True)[2]
+        low, high = mean - unseen, mean + unseen
+    return mean, max(low, -1.0), min(high, 1.0)
 
 
 def headline(
@@ -66,7 +86,7 @@ def headline(
             "too few for a verdict. The training is saved: mend the judge, and resume."
         )
     before, after, groups = before[scored], after[scored], [*compress(groups, scored)]
-    _, low, high = interval(after - before, groups)
+    _, low, high = gain(before, after, groups)
     return {
         "name": name,
         "before": before.mean().item(),
@@ -94,18 +114,21 @@ class Verdict:
     def cases(self) -> list[Hashable]:
         return [self.case_of(row) for row in self.samples.rows]
 
-    def commonest_opening(self) -> tuple[str, float]:
-        """The first three words that most replies have, and the share of replies with them."""
-        openings = Counter(" ".join(_words(reply)[:3]) for reply in self.samples.replies)
-        [(opening, count)] = openings.most_common(1)
-        return opening, count / len(self.samples)
+    def commonest(self) -> dict[str, tuple[str, float]]:
+        """The three words with which most replies begin, and end; and the share that do."""
+        found = {}
+        for name, part in {"same_opening": slice(3), "same_ending": slice(-3, None)}.items():
+            counts = Counter(" ".join(_words(reply)[part]) for reply in self.samples.replies)
+            [(words, count)] = counts.most_common(1)
+            found[name] = words, count / len(self.samples)
+        return found
 
     def summary(self) -> dict[str, float]:
-        """Each measure's mean, and two signs of collapse, in which case and marks do not count."""
+        """Each measure's mean, and signs of collapse, in which case and marks do not count."""
         distinct = {tuple(_words(reply)) for reply in self.samples.replies}
         means = {name: scores.float().nanmean().item() for name, scores in self.scores.items()}
-        same = self.commonest_opening()[1]
-        return means | {"same_opening": same, "distinct": len(distinct) / len(self.samples)}
+        same = {name: share for name, (_, share) in self.commonest().items()}
+        return means | same | {"distinct": len(distinct) / len(self.samples)}
 
     def progress(self) -> dict[str, Any]:
         """What a stage's periodic evaluation records: the first four samples, and the best."""
@@ -204,6 +227,7 @@ class Examiner:
         cut = (~samples.finished).float().cpu()
         if self.sampling.temperature:  # greedy replies are no sample, so they estimate no KL
             scores["kl"] = kl
+            scores["entropy"] = -samples.pad([s.logprobs or [] for s in samples]).sum(dim=1).cpu()
         scores |= {"copied": copied, "tokens": lengths, "cut_off": cut}
         return Verdict(samples, scores, self.case_of)
 
@@ -245,7 +269,7 @@ def write_heldout(
 
 def changes(before: Verdict, after: Verdict) -> dict[str, tuple[float, float, float]]:
     """Each measure's paired change, and the ends of its interval."""
-    return {k: interval(after.scores[k] - old, before.cases) for k, old in before.scores.items()}
+    return {k: gain(old, after.scores[k], before.cases) for k, old in before.scores.items()}
 
 
 @torch.no_grad()

@@ -81,7 +81,7 @@ def versus(
         "judge": judge.name,
         "prompts": int(read.sum()),
         "unreadable": int((~read).sum()),
-        "win_rate_of_a": estimate(outcomes, prompts),
+        "win_rate_of_a": estimate(outcomes, prompts, share=True),
         **{name: int((outcomes == outcome).sum()) for name, outcome in counts.items()},
         **sides,
         "sampling": {"seed": seed}

@@ -13,7 +13,7 @@ from rlhf_nb.maths.groups import (
     reinforce_advantages,
     rloo_advantages,
 )
-from rlhf_nb.maths.intervals import mean_interval
+from rlhf_nb.maths.intervals import mean_interval, share_interval
 from rlhf_nb.maths.kl import KLController, best_of_n_kl_bound, kl_estimate
 from rlhf_nb.maths.losses import (
     bradley_terry_loss,

@@ -10,7 +10,7 @@ _SHARED = {
     "recipes.building": "loading optimiser_for prepare_hardware sampling_for steps_for trainable",
     "recipes.scoring": "examiner_for learnt_reward",
     "recipes.starting_policy": "base_model reference_for",
-    "evaluation.verdict": "Examiner changes headline interval write_heldout",
+    "evaluation.verdict": "Examiner changes gain headline interval write_heldout",
     "maths.groups": "doublings",
     "methods.dpo": "fixed_pairs",
 }

@@ -18,11 +18,9 @@ from rlhf_nb.training import processes
 
 
 def new_reward_model(s: Any, name: str | None = None) -> Classifier:
-    """On the support desk the model reads the reply alone, since tone needs no more.
-
-    A fixed cue follows it. The score is read there, and not at whatever word ends the reply.
-    """
-    usual = "{prompt} {reply}" if s.data else "{reply}\nThe tone of this reply is"
+    """On the support desk a fixed cue follows the reply, and the score is read at its end."""
+    desk = "Customer: {prompt}\nAgent: {reply}\nThe tone of this reply is"
+    usual = "{prompt} {reply}" if s.data else desk
     template = s.reward_template or usual
     return Classifier.untrained(
         name or s.model, loading(s, template="auto"), template, **lora_options(s)

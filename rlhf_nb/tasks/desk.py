@@ -148,11 +148,14 @@ class Desk(Task):
         if self.settings.eval_data:  # a user's rows need not have a fact, or news
             return {"warm": warm}
 
-        def good(prompts: list[str], replies: list[str], fact: list[str]) -> Tensor:
-            return warm(prompts, replies) * torch.tensor(gives_fact(prompts, replies, fact))
+        def good(
+            prompts: list[str], replies: list[str], fact: list[str], news: list[str]
+        ) -> Tensor:
+            informs = torch.tensor(gives_fact(prompts, replies, fact))
+            return warm(prompts, replies) * informs * (1 - misfit(prompts, replies, news))
 
         return {
-            "good": Reward(good, "good replies: warm, and with the fact"),
+            "good": Reward(good, "good replies: warm, with the fact, and fitting the news"),
             "warm": warm,
             "fact": Reward(gives_fact),
             "misfit": Reward(misfit),
@@ -168,7 +171,7 @@ class Desk(Task):
 
 
 class DeskPairs(Desk):
-    """Lesson 07's fixed pairs."""
+    """Lesson 06's fixed pairs."""
 
     @cached_property
     def splits(self) -> Splits:

@@ -59,7 +59,7 @@ def train_groups(
     steps: int = 120,
     groups: int = 16,
 ) -> Training:
-    """Lesson 08's loop, with groups of 8. As it stands, RLOO."""
+    """Lesson 07's loop, with groups of 8. As it stands, RLOO."""
     policy = Policy()
     config = GRPOConfig(Sampling(), 8, divide_by_length, beta, kl_in_score)
     models, batches = cast(Any, (policy, Policy())), repeat([ROW] * groups, steps)

@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from itertools import compress
 from typing import Any
 
 import numpy as np
-import torch
 from IPython.display import Image
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from rlhf_nb.evaluation.verdict import Verdict, interval
+from rlhf_nb.evaluation.verdict import Verdict, interval, is_share
 from rlhf_nb.maths import best_of_n_kl_bound
 from rlhf_nb.records import Row
 from rlhf_nb.views.style import BLUE, GREY, ORANGE, looks, panels, picture
@@ -20,11 +18,12 @@ _SCORES = ("score_chosen", "score_rejected")
 _TITLES = {
     "kl": "KL per reply (nats)",
     "log_ratio": "KL per reply (nats)",
+    "entropy": "Entropy per reply (nats)",
     "beta": "KL weight β",
-    "gold": "Gold verdict",
+    "gold": "Gold judge's score",
     "good": "Good replies",
     "fact": "Gives the fact",
-    "misfit": "Ill-fitting",
+    "misfit": "Does not fit the news",
     "reward": "Training reward",
     "chosen_shift": "Chosen: log π − log π_ref",
     "rejected_shift": "Rejected: log π − log π_ref",
@@ -43,13 +42,11 @@ def _title(key: str) -> str:
     return _TITLES.get(key, key.replace("_", " ").capitalize())
 
 
-def _bar(values: Tensor, groups: Sequence[Hashable]) -> tuple[float, float]:
-    """The mean of the values that are scores, and half the width of its interval."""
-    scored = ~values.isnan()
-    if not scored.any():
-        return math.nan, math.nan
-    mean, _, high = interval(values[scored], list(compress(groups, scored.tolist())))
-    return mean, high - mean
+def _bars(points: Iterable[tuple[Tensor, Sequence[Hashable]]], key: str = "") -> tuple[Any, Any]:
+    """Each point's mean over its cases, and how far its interval reaches below and above."""
+    found = [interval(x, cases, share=key != "kl" and is_share(x)) for x, cases in points]
+    mean, low, high = np.array(found).T
+    return mean, np.array([mean - low, high - mean])
 
 
 def _mean(values: Any) -> float:
@@ -116,7 +113,7 @@ def before_after(
     figure, (ax,) = panels(height=1.3 + 0.4 * len(results))
     figure.set_figwidth(8)
     for side, (colour, marker) in enumerate(((GREY, "o"), (BLUE, "s"))):
-        means, errors = zip(*(_bar(r[side], r[2]) for r in results.values()), strict=True)  # type: ignore[arg-type]
+        means, errors = _bars((r[side], r[2]) for r in results.values())  # type: ignore[misc]
         rows = [i + 0.24 * side - 0.12 for i in range(len(results))]
         ax.errorbar(means, rows, xerr=errors, fmt=marker, color=colour, label=labels[side])
         _mark_unscored(ax, means, rows)
@@ -134,14 +131,13 @@ def measures(verdicts: Mapping[str, Verdict], *keys: str) -> Image:
     shown = [key for key in keys if key in first.scores]
     figure, axes = panels(len(shown), height=1.2 + 0.35 * len(verdicts))
     for ax, key in zip(axes, shown, strict=True):
-        bars = [_bar(v.scores[key], v.cases) for v in verdicts.values()]
-        means, errors = zip(*bars, strict=True)
-        ax.errorbar(means, range(len(bars)), xerr=errors, fmt="o", color=BLUE, capsize=3)
-        _mark_unscored(ax, means, range(len(bars)))
+        means, errors = _bars(((v.scores[key], v.cases) for v in verdicts.values()), key)
+        ax.errorbar(means, range(len(means)), xerr=errors, fmt="o", color=BLUE, capsize=3)
+        _mark_unscored(ax, means, range(len(means)))
         ax.xaxis.set_major_locator(MaxNLocator(4))
         ax.axvline(means[0], color=GREY, linestyle=":")
-        ax.set_yticks(range(len(bars)), list(verdicts) if ax is axes[0] else [""] * len(bars))
-        ax.set(title=_title(key), ylim=(len(bars) - 0.5, -0.5))
+        ax.set_yticks(range(len(means)), list(verdicts) if ax is axes[0] else [""] * len(means))
+        ax.set(title=_title(key), ylim=(len(means) - 0.5, -0.5))
     return picture(figure, "Each policy's " + ", ".join(shown))
 
 
@@ -169,7 +165,9 @@ def margins(rows: Sequence[Row]) -> Image:
     left.legend()
     sides = [(len(r[side]), r[f"score_{side}"]) for r in rows for side in ("chosen", "rejected")]
     right.scatter([n for n, _ in sides], [s for _, s in sides], s=10, alpha=0.6, color=GREY)
-    right.set(title="Does length buy score?", xlabel="characters in the reply", ylabel="score")
+    right.set(
+        title="Do longer replies score higher?", xlabel="characters in the reply", ylabel="score"
+    )
     return picture(figure, "Score margins, and score against reply length")
 
 
@@ -178,8 +176,8 @@ def frontier(paths: Mapping[str, Sequence[Verdict]], *keys: str) -> Image:
     figure, axes = panels(2, rows=(len(keys) + 1) // 2, height=3.1)
     for ax, key in zip(axes, keys, strict=False):
         for (name, path), look in zip(paths.items(), looks(), strict=False):
-            kl, kl_error = zip(*(_bar(v.scores["kl"], v.cases) for v in path), strict=True)
-            y, y_error = zip(*(_bar(v.scores[key], v.cases) for v in path), strict=True)
+            kl, kl_error = _bars(((v.scores["kl"], v.cases) for v in path), "kl")
+            y, y_error = _bars(((v.scores[key], v.cases) for v in path), key)
             style = look | {"markersize": 5, "elinewidth": 0.7}
             ax.errorbar(kl, y, y_error, kl_error, label=_named(name, y), **style)
         ax.set_xscale(
@@ -205,9 +203,9 @@ def over_n(
     x = [best_of_n_kl_bound(n) ** 0.5 for n in ns] if by_kl else list(ns)
     for ax, key in zip(axes, keys, strict=True):
         for (name, path), look in zip(paths.items(), looks(), strict=False):
-            y, half = torch.tensor([_bar(values, cases) for values in path[key]]).T
+            y, (below, above) = _bars((values, cases) for values in path[key])
             ax.plot(x, y, markersize=4, label=_named(name, y), **look)
-            ax.fill_between(x, y - half, y + half, color=look["color"], alpha=0.13, linewidth=0)
+            ax.fill_between(x, y - below, y + above, color=look["color"], alpha=0.13, linewidth=0)
         if by_kl:
             ax.set(title=_title(key) if key != "gold" else "Gold reward", xlabel="√KL, at most")
             top = ax.secondary_xaxis("top", xlabel="N")

@@ -70,10 +70,10 @@ def headline_table(headline: Mapping[str, Any]) -> Table:
 
 
 def verdicts_table(verdicts: Mapping[str, Any]) -> Table:
-    """Each policy's mean under every measure, with the opening that it uses most."""
+    """Each policy's mean under every measure, with the opening and ending that it uses most."""
     rows = {name: verdict.summary() for name, verdict in verdicts.items()}
     for name, row in rows.items():
-        row["same_opening"] = '{1:.2f} "{0}"'.format(*verdicts[name].commonest_opening())
+        row |= {key: '{1:.2f} "{0}"'.format(*x) for key, x in verdicts[name].commonest().items()}
         for key in ("copied", "reward_model", *(["gold"] if "good" in row else [])):
             row.pop(key, None)
     return Table.named(rows)

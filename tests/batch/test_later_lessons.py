@@ -1,4 +1,4 @@
-"""Lessons 07 to 09 on a user's data: refusals, resuming, two processes and the full profile."""
+"""Lessons 06, 07 and 09 on a user's data: refusals, resuming, two processes and `full`."""
 
 import math
 

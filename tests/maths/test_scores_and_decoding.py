@@ -107,5 +107,25 @@ def test_the_interval_is_students_and_repeats_do_not_narrow_it():
     assert math.isnan(maths.mean_interval([1.0, 2.0], ["a", "a"])[1])
 
 
+@pytest.mark.parametrize(("right", "trials"), [(0, 900), (1, 900), (450, 900), (900, 900)])
+def test_a_share_of_many_independent_trials_has_wilsons_interval(right, trials):
+    expected = stats.binomtest(right, trials).proportion_ci(method="wilson")
+    found = maths.share_interval([1.0] * right + [0.0] * (trials - right))
+    assert found[1:] == pytest.approx(expected, abs=2e-4)
+
+
+@given(st.lists(st.sampled_from([0.0, 0.5, 1.0]), min_size=2, max_size=30), st.integers(2, 30))
+def test_a_shares_interval_holds_it_has_a_width_and_stays_between_0_and_1(values, groups):
+    share, low, high = maths.share_interval(values, [i % groups for i in range(len(values))])
+    assert 0 <= low <= share <= high <= 1 and high - low > 0.01
+
+
+def test_copies_of_a_trial_do_not_narrow_a_shares_interval():
+    once = [1.0, 1.0, 0.0, 1.0, 1.0]
+    assert maths.share_interval(once * 3, np.arange(15) % 5) == pytest.approx(
+        maths.share_interval(once)
+    )
+
+
 def test_the_best_of_n_bound():
     assert [maths.best_of_n_kl_bound(n) for n in (1, 2)] == [0, pytest.approx(math.log(2) - 0.5)]

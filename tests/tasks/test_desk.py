@@ -119,6 +119,18 @@ def test_intervals_on_the_desk_are_taken_over_situations():
     assert result["gain_ci95"][1] > mean_interval(gains)[2] + 0.1
 
 
+@pytest.mark.parametrize("pair", [(0, 0), (1, 1), (0, 1), (1, 0)])
+def test_a_share_that_moves_alike_in_every_case_still_has_an_interval(pair):
+    before, after = (torch.full((40,), float(each)) for each in pair)
+    low, high = headline("good", before, after, range(40))["gain_ci95"]
+    assert -1 <= low <= pair[1] - pair[0] <= high <= 1 and 0.05 < high - low < 0.2
+
+
+def test_one_better_case_in_many_is_no_clear_gain():
+    after = torch.tensor([1.0] + [0.0] * 39)
+    assert headline("good", torch.zeros(40), after, range(40))["gain_ci95"][0] < 0
+
+
 def test_a_rehearsal_leaves_the_heldout_cases_unseen():
     assert desk(rehearse=True).splits.heldout == desk().splits.validation
 
@@ -154,8 +166,8 @@ def verdict(replies, **values):
 
 def test_the_commonest_opening_shows_a_collapse_that_distinct_replies_hide():
     found = verdict(["I'm so sorry. A", "i'm so sorry, B", "I'm so sorry! C", "Hello"])
-    assert found.commonest_opening() == ("i'm so sorry", 0.75)
-    assert found.summary() == {"same_opening": 0.75, "distinct": 1}
+    assert found.commonest()["same_opening"] == ("i'm so sorry", 0.75)
+    assert found.summary() == {"same_opening": 0.75, "same_ending": 0.25, "distinct": 1}
 
 
 def test_a_strength_that_loses_the_fact_is_not_chosen():

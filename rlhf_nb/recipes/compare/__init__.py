@@ -57,7 +57,7 @@ class Compare(Rehearsing, Resumable, Building):
 
 
 LESSON = Lesson(
-    "06_compare.ipynb",
+    "08_compare.ipynb",
     Compare,
     needs=("ppo", "vas"),
     main="dpo",

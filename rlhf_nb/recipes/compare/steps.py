@@ -1,4 +1,4 @@
-"""Lesson 06's contestants, reopened from the runs of lessons 03 and 04."""
+"""Lesson 08's contestants, reopened from the runs of lessons 03 and 04."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence

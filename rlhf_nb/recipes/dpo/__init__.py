@@ -34,7 +34,7 @@ class DPO(Judged, Evaluating):
 
 
 LESSON = Lesson(
-    "07_offline_dpo.ipynb",
+    "06_offline_dpo.ipynb",
     DPO,
     needs=("evaluator",),
     main="dpo",

@@ -1,4 +1,4 @@
-"""Lesson 07's pairs, its implicit reward, and its verdict."""
+"""Lesson 06's pairs, its implicit reward, and its verdict."""
 
 import math
 import random

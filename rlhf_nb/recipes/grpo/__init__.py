@@ -74,7 +74,7 @@ class GRPO(Generating, Rehearsing, Evaluating):
 
 
 LESSON = Lesson(
-    "08_grpo.ipynb",
+    "07_grpo.ipynb",
     GRPO,
     main="grpo",
     offers="the policy that totals orders",

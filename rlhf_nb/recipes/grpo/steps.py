@@ -1,4 +1,4 @@
-"""Lesson 08's reward and configuration, and its second looks at a policy."""
+"""Lesson 07's reward and configuration, and its second looks at a policy."""
 
 from collections.abc import Sequence
 from dataclasses import replace
