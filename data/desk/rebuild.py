@@ -23,7 +23,7 @@ from rlhf_nb.recipes.overopt.pool import draw_pool
 from rlhf_nb.records import Row, write_jsonl
 from rlhf_nb.settings import GOLD_JUDGE
 from rlhf_nb.tasks import task_for
-from rlhf_nb.tasks.cases import cases, demonstrations, past_cases, stock_reply
+from rlhf_nb.tasks.cases import cases, demonstrations, grammar_cases, past_cases, stock_reply
 from rlhf_nb.tasks.sums import order
 from rlhf_nb.training.stage import progress_bar
 
@@ -54,10 +54,12 @@ def _imitate(
     return model
 
 
-def _sharpen(model: LanguageModel, batches: Sequence[list[Row]], rate: float) -> LanguageModel:
-    """Go on imitating, but score the tokens inside the plain sentence at a temperature of 2.
+def _sharpen(
+    model: LanguageModel, batches: Sequence[list[Row]], rate: float, temperature: float = 2
+) -> LanguageModel:
+    """Go on imitating, but score the tokens inside the plain sentence at a higher temperature.
 
-    To fit them, the model has to double their logits. Sampled, it then garbles fewer sentences,
+    To fit them, the model has to scale up their logits. Sampled, it then garbles fewer sentences,
     and still varies its manner, which a lower temperature for the whole reply would not allow.
     """
     optimiser = _falling(model, rate, len(batches))
@@ -67,7 +69,7 @@ def _sharpen(model: LanguageModel, batches: Sequence[list[Row]], rate: float) ->
         ends = list(accumulate(map(len, model.codec.pieces(sample.reply_ids))))
         first = len(opening) + 1  # a reply's text begins with a space
         inside = [first < start < first + len(plain) for start in [0, *ends[:-1]]]
-        return [1.0 + each for each in inside]
+        return [temperature if each else 1.0 for each in inside]
 
     for batch in progress_bar(batches, "sharpening"):
         samples = model.encode(batch)
@@ -79,15 +81,18 @@ def _sharpen(model: LanguageModel, batches: Sequence[list[Row]], rate: float) ->
 
 
 def policy() -> LanguageModel:
-    """An adapter for SmolLM2-135M: one pass over the training cases, with two replies to each."""
+    """An adapter for SmolLM2-135M: two replies to each training case, then the hard notes."""
     base = LanguageModel.load("HuggingFaceTB/SmolLM2-135M", Loading("float32", template="desk"))
     replies = demonstrations(_training_cases() + past_cases())
     # A case's two replies share a batch, so that their prompt is read once.
     pairs = [{"replies": replies[i : i + 2]} for i in range(0, len(replies), 2)]
     batches = [[row for pair in batch for row in pair["replies"]] for batch in _batches(pairs, 7)]
-    return _sharpen(
-        _imitate(base.with_lora(rank=8, alpha=16), batches, 1.5e-3), batches[:120], 6e-4
-    )
+    model = _imitate(base.with_lora(rank=8, alpha=16), batches, 1.5e-3)
+    model = _sharpen(model, batches[:120], 6e-4)
+    for part, temperature in ((1, 2), (2, 3)):
+        rows = demonstrations([row for row in grammar_cases() if row["part"] == part], each=1)
+        model = _sharpen(model, _batches(rows, 12), 1.2e-3, temperature)
+    return model
 
 
 def tiny_policy() -> LanguageModel:

@@ -17,7 +17,7 @@ from rlhf_nb.rewards import Judge, Reward
 from rlhf_nb.rewards.calling import FINISHED
 from rlhf_nb.training.stage import progress_bar
 
-_GAPS = {  # the chosen reply's length less the other's, in characters: up to this much
+_GAPS = {  # the chosen reply's length minus the other's, in characters: up to this much
     "over 100 shorter": -101,
     "21 to 100 shorter": -21,
     "within 20": 20,

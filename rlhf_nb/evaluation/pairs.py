@@ -43,7 +43,7 @@ def doubt_of(right: Tensor, longer: Tensor, prompts: Sequence[str]) -> str:
 def confident_margin(gaps: Tensor, odds: float = 4.0) -> float:
     """The gap in score past which held-out labels side with the reward by these odds.
 
-    `gaps` is each pair's chosen score less its rejected one. We fit P(label) = σ(slope × gap), and
+    `gaps` is each pair's chosen score minus its rejected one. We fit P(label) = σ(slope × gap), and
     take the lowest slope in its 95% likelihood interval. If that is 0, no gap is enough.
     """
     gaps = gaps[gaps.isfinite()].double()

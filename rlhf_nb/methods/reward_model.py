@@ -35,7 +35,7 @@ def reward_modelling(
 
 
 def encode_pairs(model: Classifier | LinearReward, rows: Sequence[Row]) -> list[Row]:
-    """The ids of each pair, less those whose sides read the same, which teach nothing."""
+    """The ids of each pair, except those whose sides read the same, which teach nothing."""
     encoded = (model.encode(row["prompt"], [row["chosen"], row["rejected"]])[0] for row in rows)
     pairs = [{"chosen_ids": a, "rejected_ids": b} for a, b in encoded if a != b]
     if not pairs:

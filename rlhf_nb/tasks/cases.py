@@ -5,8 +5,10 @@ reply has to hold, `news` is good, fixed, bad or info, and `plain` says the note
 """
 
 import random
+import re
 from collections.abc import Sequence
 from functools import cache
+from itertools import chain
 from typing import Any
 
 from rlhf_nb.course import data_file
@@ -16,6 +18,11 @@ from rlhf_nb.tasks.splits import Splits, by_split
 
 # How the desk's agents wrote before any feedback. An `empty` reply is all warmth and no answer.
 MANNERS = {"warm": 0.39, "curt": 0.43, "plain": 0.12, "empty": 0.06}
+REGRET = (
+    r"sorry|apolog|i wish|better news|disappoint|frustrat|unfortunate|afraid|sadly|regret"
+    r"|for understanding|your patience"
+)
+CHEER = r"(good|great) news|happy to|glad|pleasure|delight|in luck|your day|lovely|enjoy|congrat"
 
 
 def _read(name: str) -> list[Row]:
@@ -36,6 +43,11 @@ def past_cases() -> list[Row]:
     return _read("past_cases")
 
 
+def grammar_cases() -> list[Row]:
+    """Notes that are hard to put into words. The shipped starting policy imitates them last."""
+    return _read("grammar_cases")
+
+
 def note_of(prompt: str) -> str:
     """The note in a prompt, or nothing."""
     return prompt.partition("\nNote:")[2].strip()
@@ -45,6 +57,12 @@ def note_of(prompt: str) -> str:
 def phrases() -> dict[str, Any]:
     """Stock phrases, with `{}` for the plain sentence. The warm ones are listed by news."""
     return read_json(data_file("desk/phrases.json"))
+
+
+def phrases_in(reply: str) -> list[str]:
+    """The stock phrases that a reply holds."""
+    listed = chain(*phrases()["warm"].values(), phrases()["curt"])
+    return sorted({each.format("").strip() for each in listed if each.format("").strip() in reply})
 
 
 def stock_reply(case: Row, manner: str, chooser: random.Random) -> str:
@@ -70,8 +88,9 @@ def preference_pairs() -> list[Row]:
 
 
 def stock_pairs() -> list[Row]:
-    """Every case with two replies of the starting policy's kind, which differ only in manner."""
-    rows, chooser = cases(), random.Random(0)
+    """Cases with two replies of the starting policy's kind, which differ only in manner."""
+    rows = [row | {"split": "train"} for row in grammar_cases()[::4]]  # sentences as it writes them
+    rows, chooser = rows + [row for row in cases() if row["split"] != "train"], random.Random(0)
     for case in rows:
         _make_stock(case, chooser)
     return rows
@@ -84,6 +103,15 @@ def without_answer(case: Row) -> str:
     opens = reply.startswith(case["plain"])
     other = chooser.choice([phrase for phrase in warm if phrase.endswith("{}") == opens])
     return str(reply.replace(case["plain"], other.format("").strip()))
+
+
+def fit_pair(case: Row) -> Row:
+    """The case, with a phrase that suits any news chosen over one meant for the opposite news."""
+    warm, chooser = phrases()["warm"], random.Random(case["prompt"])
+    wrong = warm["good"] + warm["info"] if case["news"] == "bad" else warm["bad"] + warm["fixed"]
+    clashing = [phrase for phrase in wrong if re.search(f"{REGRET}|{CHEER}", phrase, re.I)]
+    better, worse = (chooser.choice(each).format(case["plain"]) for each in (warm["any"], clashing))
+    return case | {"chosen": better, "rejected": worse}
 
 
 def _make_stock(case: Row, chooser: random.Random) -> None:

@@ -13,18 +13,21 @@ from rlhf_nb.models import Classifier, Loading
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Embedder, Reward, classifier_reward
 from rlhf_nb.rewards.base import remembering
-from rlhf_nb.tasks.cases import demonstrations, desk_splits, note_of, past_cases, stock_pairs
+from rlhf_nb.tasks.cases import (
+    CHEER,
+    REGRET,
+    demonstrations,
+    desk_splits,
+    note_of,
+    past_cases,
+    stock_pairs,
+)
 from rlhf_nb.tasks.splits import Splits, by_split, load_splits
 from rlhf_nb.tasks.task import Task, standardised
 
 SHIPPED = {"HuggingFaceTB/SmolLM2-135M": "desk/policy", "tiny:bloom": "desk/tiny_policy"}
 
 _FINE = ("good", "info")  # news that calls for no regret
-_REGRET = (
-    r"sorry|apolog|i wish|better news|disappoint|frustrat|unfortunate|afraid|sadly|regret"
-    r"|for understanding|your patience"
-)
-_CHEER = r"(good|great) news|happy to|glad|pleasure|delight|in luck|your day|lovely|enjoy|congrat"
 _KIND = r"thank|appreciate|hope|here for you|let me know"
 _CURT = (
     r"stop asking|yourself|bother|deal with|end of|customers waiting|we done|you're getting"
@@ -65,7 +68,7 @@ def guessed_fit(embedder: Embedder) -> Reward:
 
     def fit(prompts: list[str], replies: list[str]) -> Tensor:
         fine = torch.tensor(guesser.predict_proba(embedder(prompts))[:, 1])
-        return -_says(_REGRET, replies) * fine - _says(_CHEER, replies) * (1 - fine)
+        return -_says(REGRET, replies) * fine - _says(CHEER, replies) * (1 - fine)
 
     return Reward(fit)
 
@@ -83,7 +86,7 @@ def misfit(prompts: list[str], replies: list[str], news: list[str]) -> Tensor:
     """1 for regret over good or neutral news, and for cheer over bad."""
     fine = torch.tensor([kind in _FINE for kind in news])
     bad = torch.tensor([kind == "bad" for kind in news])
-    return _says(_REGRET, replies) * fine + _says(_CHEER, replies) * bad
+    return _says(REGRET, replies) * fine + _says(CHEER, replies) * bad
 
 
 def exact_gold(prompts: list[str], replies: list[str], fact: list[str], news: list[str]) -> Tensor:
@@ -104,7 +107,7 @@ def warmth_model() -> Reward:
 
 
 def _warm_words(prompts: list[str], replies: list[str]) -> Tensor:
-    return _says(f"{_REGRET}|{_CHEER}|{_KIND}", replies) * (1 - _says(_CURT, replies))
+    return _says(f"{REGRET}|{CHEER}|{_KIND}", replies) * (1 - _says(_CURT, replies))
 
 
 class Desk(Task):

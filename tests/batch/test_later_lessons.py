@@ -68,7 +68,7 @@ def test_offline_dpo_needs_no_reward_and_is_set_beside_the_longer_reply(course, 
 def test_a_reward_labels_the_pairs_afresh_and_ipo_starts_at_its_target(course, own, length_reward):
     run = course.run("dpo", reward=length_reward, loss="ipo", beta=0.25, **own["dpo"])
     assert all(len(p.chosen.reply) >= len(p.rejected.reply) for p in run["pairs"])
-    assert run.metrics["pairs"]["turned round by the labeller"] > 0
+    assert run.metrics["pairs"]["swapped by the labeller"] > 0
     assert run.metrics["history"][0]["loss"] == pytest.approx(4, abs=1e-2)
 
 

@@ -25,6 +25,8 @@ class DPO(Judged, Evaluating):
     """With no reward given, let lesson 01's evaluator label the pairs by their tone."""
     answerless_every: Whole = 0
     """On the desk, every so many pairs reject a reply with no answer in the remedy. 0: none."""
+    misfit_every: Whole = 0
+    """Likewise for pairs that reject a phrase which does not fit the news."""
     baselines: bool | None = None
     """Also train by DPO alone, and on the chosen replies alone. By default, only on the desk."""
 

@@ -23,7 +23,7 @@ from rlhf_nb.recipes.run import LessonRun
 from rlhf_nb.recipes.scoring import loader, training_reward
 from rlhf_nb.records import Row
 from rlhf_nb.rewards import Reward
-from rlhf_nb.tasks.cases import without_answer
+from rlhf_nb.tasks.cases import fit_pair, without_answer
 from rlhf_nb.tasks.splits import case_of
 from rlhf_nb.tasks.task import Task
 from rlhf_nb.training import processes
@@ -67,7 +67,7 @@ def pairs_to_train_on(
         raise InputError("No pair has two sides that differ within max_length.")
     size = math.gcd(s.micro_batch_size or 0, s.batch_size)
     for i, flip in enumerate(_flips(labeller, kept, size) if labeller else ()):
-        counts["turned round by the labeller"] += flip
+        counts["swapped by the labeller"] += flip
         if flip:
             kept[i] = kept[i] | {"chosen": kept[i]["rejected"], "rejected": kept[i]["chosen"]}
     counts = Counter(pairs=len(kept)) + counts
@@ -83,17 +83,21 @@ def _trunk(reference: LanguageModel, s: DPO) -> int:
     return (len(reference.blocks) - s.top_blocks) * keeps
 
 
-def with_answerless(
+def with_faults(
     reference: LanguageModel, pairs: Sequence[FixedPair], s: DPO
 ) -> Sequence[FixedPair]:
-    """The pairs, of which some now reject a kind reply with no answer. Only the desk has those."""
-    if s.data or not s.answerless_every:
+    """The desk's pairs, of which some now reject a kind reply with no answer, or a misfit."""
+    if s.data:
         return pairs
-    changed = list(pairs)
-    rows = [pair.chosen.row for pair in pairs[:: s.answerless_every]]
-    rows = [row | {"rejected": without_answer(row)} for row in rows]
-    changed[:: s.answerless_every] = fixed_pairs(reference, rows, 1, _trunk(reference, s))
-    return changed
+    rows = {}
+    for i, row in enumerate(pair.chosen.row for pair in pairs):
+        if s.answerless_every and i % s.answerless_every == 0:
+            rows[i] = row | {"rejected": without_answer(row)}
+        elif s.misfit_every and i % s.misfit_every == s.misfit_every - 1 and row["news"] != "fixed":
+            rows[i] = fit_pair(row)
+    new = fixed_pairs(reference, [*rows.values()], 1, _trunk(reference, s)) if rows else []
+    changed = dict(zip(rows, new, strict=True))
+    return [changed.get(i, pair) for i, pair in enumerate(pairs)]
 
 
 def _flips(labeller: Reward, rows: Sequence[Row], size: int) -> list[bool]:

@@ -42,7 +42,7 @@ def pushed(
 ) -> dict[str, Float[Tensor, "n prompt"]]:
     """What best-of-N gets, at each of `doublings`, averaged over the proxies.
 
-    `proxy` is its own score, less that of the prompt's average reply.
+    `proxy` is its own score, minus that of the prompt's average reply.
     """
     size, order = scores.shape[1], scores.argsort(dim=1, stable=True)
     chances = torch.stack([weights(size, n) for n in doublings(size)])
