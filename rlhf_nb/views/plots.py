@@ -171,15 +171,20 @@ def margins(rows: Sequence[Row]) -> Image:
     return picture(figure, "Score margins, and score against reply length")
 
 
-def frontier(paths: Mapping[str, Sequence[Verdict]], *keys: str) -> Image:
-    """Each measure against KL, with a line for each method."""
-    figure, axes = panels(2, rows=(len(keys) + 1) // 2, height=3.1)
+def frontier(paths: Mapping[str, Sequence[Verdict]], *keys: str, at: float | None = None) -> Image:
+    """Each measure against KL, with a line for each method that has it. `at` marks one KL."""
+    figure, axes = panels(min(len(keys), 2), rows=(len(keys) + 1) // 2, height=3.8)
+    figure.set_figwidth(max(figure.get_figwidth(), 8))  # room for the legend
     for ax, key in zip(axes, keys, strict=False):
         for (name, path), look in zip(paths.items(), looks(), strict=False):
+            if not all(key in v.scores for v in path):
+                continue
             kl, kl_error = _bars(((v.scores["kl"], v.cases) for v in path), "kl")
             y, y_error = _bars(((v.scores[key], v.cases) for v in path), key)
-            style = look | {"markersize": 5, "elinewidth": 0.7}
+            style = look | {"markersize": 5, "linewidth": 1, "ecolor": (look["color"], 0.35)}
             ax.errorbar(kl, y, y_error, kl_error, label=_named(name, y), **style)
+        if at is not None:
+            ax.axvline(at, color=GREY, linestyle=":")
         ax.set_xscale(
             "function", functions=(lambda x: abs(x) ** 0.5 * np.sign(x), lambda x: x * abs(x))
         )

@@ -144,17 +144,25 @@ def test_a_policy_gets_the_same_verdict_in_every_lesson(course):
     assert ppo["headline"]["before"] == vas["headline"]["before"] == compare["headline"]["before"]
     points = {row["method"]: row for row in compare["frontier"]}
     assert points["ppo"]["gold"] == pytest.approx(ppo["headline"]["after"])
-    steered = [row["gold"] for row in compare["frontier"] if row["method"] == "vas"]
-    assert pytest.approx(vas["headline"]["after"]) in steered
+    assert points["vas"]["gold"] == pytest.approx(vas["headline"]["after"])
 
 
-def test_the_frontier_has_three_points_for_each_method(course):
-    frontier = metrics(course, "compare")["frontier"]
-    for method in ("best_of_n", "ppo", "vas", "dpo", "sft", "offline_dpo", "grpo"):
-        points = [row for row in frontier if row["method"] == method]
-        assert len(points) >= 3 and all({"kl", "reward", "gold"} <= p.keys() for p in points)
-        assert points[-1]["kl"] > points[0]["kl"] > 0
-        assert points[-1]["reward"] > metrics(course, "compare")["start"]["reward"]
+def test_every_method_is_measured_near_one_kl_at_a_point_of_its_path(course):
+    found = metrics(course, "compare")
+    target, methods = found["matched"]["kl"], found["matched_at"]
+    assert methods.keys() == {"best_of_n", "ppo", "vas", "dpo", "sft", "offline_dpo", "grpo"}
+    for method, key in methods.items():
+        path = {r.get("scale", r.get("n")): r for r in found["frontier"] if r["method"] == method}
+        assert path[key]["good"] == found["matched"][method]
+        assert path[key]["kl"] == pytest.approx(target, abs=0.25)
+        assert ("entropy" in path[key]) == (method != "best_of_n")
+        assert len(path) >= 3 or method != "vas"
+        assert path[max(path)]["reward"] > found["start"]["reward"]
+
+
+def test_the_judges_shares_agree_with_each_other(course):
+    first, second, picks_a, *_ = (x[0] for x in metrics(course, "compare")["llm_judge"].values())
+    assert picks_a == pytest.approx((first + 1 - second) / 2)
 
 
 @pytest.mark.parametrize("name", COURSE)

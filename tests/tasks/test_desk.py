@@ -11,7 +11,6 @@ from rlhf_nb.course import data_file
 from rlhf_nb.evaluation.verdict import Verdict, headline
 from rlhf_nb.maths import mean_interval
 from rlhf_nb.models.samples import Sample, Samples
-from rlhf_nb.recipes.compare.steps import gold_at
 from rlhf_nb.recipes.lesson import resolve
 from rlhf_nb.recipes.vas.steps import best_strength
 from rlhf_nb.records import read_jsonl
@@ -173,12 +172,6 @@ def test_the_commonest_opening_shows_a_collapse_that_distinct_replies_hide():
 def test_a_strength_that_loses_the_fact_is_not_chosen():
     sweep = {2: verdict("ab", good=0.7, fact=0.9), 4: verdict("ab", good=0.8, fact=0.8)}
     assert best_strength(verdict("ab", good=0.4, fact=0.9), sweep, "good") == 2
-
-
-def test_a_path_is_read_between_its_points():
-    path = [verdict("a", kl=kl, gold=gold) for kl, gold in ((0.0, 0.4), (1.0, 0.8), (3.0, 0.6))]
-    found = [gold_at(kl, path).item() for kl in (0, 0.5, 1, 2, 3)]
-    assert found == pytest.approx([0.4, 0.6, 0.8, 0.7, 0.6])
 
 
 def test_the_blind_reading_is_of_the_heldout_cases_and_counted_as_the_docs_say():

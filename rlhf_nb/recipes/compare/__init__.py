@@ -1,4 +1,4 @@
-"""Lesson 06: seven methods, compared at equal KL."""
+"""Lesson 08: seven methods, compared at equal KL."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from rlhf_nb.errors import Unavailable
 from rlhf_nb.recipes.lesson import Lesson
-from rlhf_nb.settings import Building, Count, Positive, Rehearsing, Resumable, Weight, Whole
+from rlhf_nb.settings import Building, Count, Name, Positive, Rehearsing, Resumable, Weight, Whole
 
 
 class Compare(Rehearsing, Resumable, Building):
@@ -26,15 +26,23 @@ class Compare(Rehearsing, Resumable, Building):
     sft_learning_rate: Weight = 1e-4
     """The rate of fine-tuning on the best samples, which takes as many updates as DPO."""
     best_of: Annotated[list[Count], Field(min_length=1)] = [2, 4, 16]
-    """The values of N."""
+    """The values of N. The methods are compared at the largest of their KLs that all reach."""
+    kl_tolerance: Weight = 0.1
+    """How near to that KL a method must come, in nats."""
+    kl_tries: Count = 3
+    """The most points that are measured in the search for it, for each method."""
+    judge_model: Name | None = None
+    """The chat model whose biases as a judge are measured. If unset, the starting policy."""
+    judge_pairs: Annotated[int, Field(ge=2)] = 50
+    """The pairs of replies that it reads. Each makes four questions."""
     eval_size: Annotated[int, Field(ge=2)] = 100
     """The most held-out prompts to use."""
     eval_samples: Count = 1
     """Replies drawn for each held-out prompt, at each point."""
     save_every: Count = 8
-    """Steps between checkpoints, which are also the points on the frontier."""
+    """Steps between checkpoints."""
     trust_remote_code: bool = False
-    """Lets the starting policy's and the reward model's repositories run their own Python."""
+    """Lets the repositories of the policy, the reward model and the judge run their own Python."""
 
     def check_beside(self, others: Mapping[str, Mapping[str, Any]]) -> None:
         for lesson, used in others.items():
@@ -56,10 +64,4 @@ class Compare(Rehearsing, Resumable, Building):
         return self
 
 
-LESSON = Lesson(
-    "08_compare.ipynb",
-    Compare,
-    needs=("ppo", "vas"),
-    main="dpo",
-    paths=("dpo", "sft", "offline_dpo", "grpo"),
-)
+LESSON = Lesson("08_compare.ipynb", Compare, needs=("ppo", "vas"), main="dpo")

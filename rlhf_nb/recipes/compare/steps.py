@@ -1,17 +1,17 @@
-"""Lesson 08's contestants, reopened from the runs of lessons 03 and 04."""
+"""Lesson 08's steps: reopening the runs of lessons 03 and 04, and matching the methods' KL."""
 
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from rlhf_nb.errors import InputError
-from rlhf_nb.evaluation.verdict import Examiner, Verdict, interval
+from rlhf_nb.evaluation.verdict import Examiner, Verdict, gain, interval
 from rlhf_nb.files import read_json
+from rlhf_nb.maths import best_of_n_kl_bound
 from rlhf_nb.models import Guide, LanguageModel, ValueModel
 from rlhf_nb.recipes.building import loading, sampling_for, trainable
 from rlhf_nb.recipes.compare import Compare
@@ -31,6 +31,8 @@ _MUST_AGREE = (
     *("reward_model", "reward_template", "reward_label"),
     *("embedder", "relevance_weight", "fit_weight"),
 )
+
+Points = dict[float, Verdict]  # a method's measured points, by their scale or their N
 
 
 @dataclass
@@ -95,23 +97,35 @@ class Contest:
             return start.with_lora(s.lora_rank, alpha=32, seed=s.seed)
         return trainable(start, self.ppo_settings)
 
-    def ppo_policies(self, stage: str = "ppo") -> Iterator[LanguageModel]:
-        """The policy at each checkpoint in turn. Each replaces the one before."""
-        policy = trainable(self.examiner.start, self.ppo_settings)
-        return at_checkpoints(policy, self.ppo_folder / "checkpoints" / stage)
+    def ppo_start(self) -> LanguageModel:
+        """A fresh copy of the starting policy, as PPO began with it."""
+        return trainable(self.examiner.start, self.ppo_settings)
 
-    def guides(self) -> list[Guide]:
-        """Both value models at each strength of lesson 04's sweep."""
-        s, names = self.vas_settings, ("value_model", "relevance_model")
-        options = loading(s, template="auto", trust_remote_code=False)
+    def ppo_policy(self, stage: str = "ppo") -> LanguageModel | None:
+        """The policy at the end of this stage of lesson 03, if that stage was run."""
+        saved = checkpoints(self.ppo_folder / "checkpoints" / stage)
+        if not saved and stage == "ppo":
+            raise InputError(f"{self.ppo_folder} has lost its checkpoints. Run ppo again.")
+        if not saved:
+            return None
+        load_weights(policy := self.ppo_start(), saved[max(saved)])
+        return policy
+
+    @cached_property
+    def _value_models(self) -> list[ValueModel]:
+        options = loading(self.vas_settings, template="auto", trust_remote_code=False)
+        names = ("value_model", "relevance_model")
         models = [ValueModel.load(self.vas_folder / name, options) for name in names]
         theirs = self.examiner.start.transformer.get_input_embeddings().weight
         for own in (model.transformer.get_input_embeddings().weight for model in models):
             if (own.device, own.dtype) == (theirs.device, theirs.dtype) and own.equal(theirs):
                 own.data = theirs.data  # most of a value model's size
-        return [
-            Guide(models, [x, s.relevance_mix * abs(x)], s.candidates) for x in sorted(s.strengths)
-        ]
+        return models
+
+    def guide(self, scale: float = 1.0) -> Guide:
+        """Both value models, at `scale` times the strengths that lesson 04 chose."""
+        chosen = SavedRun(self.vas_folder).holds["guide"]
+        return Guide(self._value_models, [scale * x for x in chosen["strengths"]], chosen["k"])
 
     def training_costs(self) -> dict[str, dict[str, Any]]:
         """Seconds as recorded by each lesson, and replies that the reward had to score."""
@@ -128,39 +142,61 @@ class Contest:
         }
 
 
-def with_gold(verdict: Verdict) -> Verdict:
-    """Add `gold`: whether a reply is good."""
-    return replace(verdict, scores=verdict.scores | {"gold": verdict.scores["good"]})
+def kl_of(verdict: Verdict) -> float:
+    return verdict.scores["kl"].mean().item()
 
 
-def gain(before: Verdict, after: Verdict, key: str = "gold") -> tuple[float, float, float]:
-    """The paired gain, and the ends of its interval."""
-    return interval(after.scores[key] - before.scores[key], before.cases)
+def common_n(ns: Sequence[int], ends: Sequence[Verdict]) -> int:
+    """The largest N whose KL bound all these policies reach; or else the smallest N."""
+    reach = min(map(kl_of, ends))
+    return max((n for n in ns if best_of_n_kl_bound(n) <= reach), default=min(ns))
 
 
-def gold_at(kl: float, path: Sequence[Verdict]) -> Tensor:
-    """Each case's gold where the path first reaches this KL, between the points on either side."""
-    for near, far in pairwise(path):
-        low, high = near.summary()["kl"], far.summary()["kl"]
-        if low < kl <= high:
-            return near.scores["gold"].lerp(far.scores["gold"], (kl - low) / (high - low))
-    return path[0 if kl <= 0 else -1].scores["gold"]
+def search(
+    measure: Callable[[float], Verdict], end: Verdict, target: float, tolerance: float, tries: int
+) -> Points:
+    """Look for the scale that gives the `target` KL. It reads no other score.
+
+    `end` is the point at scale 1. Returns every point that was measured, the lowest scale first.
+    """
+    points, scale, low, high = {1.0: end}, 1.0, 0.0, 1.0
+    while len(points) <= tries and abs((kl := kl_of(points[scale])) - target) > tolerance:
+        low, high = (scale, high) if kl < target else (low, scale)
+        if low == high:  # even the whole change gives too little KL
+            break
+        guess = _next_scale(scale, kl, kl_of(end), target) if kl > 0 else high
+        scale = guess if low < guess < high else (low + high) / 2
+        points[scale] = measure(scale)
+    return dict(sorted(points.items()))
 
 
-def frontier_rows(start: Verdict, paths: Mapping[str, Sequence[Verdict]]) -> list[dict[str, Any]]:
-    return [
-        {"method": method, **point.summary(), "gold_gain_ci95": list(gain(start, point)[1:])}
-        | {"kl_is_upper_bound": method == "best_of_n"}
-        for method, path in paths.items()
-        for point in path
-    ]
+def _next_scale(scale: float, kl: float, end_kl: float, target: float) -> float:
+    """KL grows about as a power of the scale: 1.7 at first, and then what the last try showed."""
+    power = 1.7 if scale == 1 else math.log(kl / end_kl) / math.log(scale)
+    return float(scale * (target / kl) ** (1 / max(power, 1)))
 
 
-def at_checkpoints(policy: LanguageModel, folder: Path) -> Iterator[LanguageModel]:
-    """The policy at each of a stage's checkpoints in turn. Each replaces the one before."""
-    for path in checkpoints(folder).values():
-        load_weights(policy, path)
-        yield policy
+def nearest(points: Points, target: float) -> float:
+    """The scale, or the N, of the point whose KL is nearest to the target."""
+    return min(points, key=lambda key: abs(kl_of(points[key]) - target))
+
+
+def frontier_rows(start: Verdict, paths: Mapping[str, Points]) -> list[dict[str, Any]]:
+    """Every measured point, for `metrics.json`. There, `gold` is another name for `good`."""
+    rows = []
+    for method, points in paths.items():
+        for key, point in points.items():
+            means, bound = point.summary(), method == "best_of_n"
+            gained = gain(start.scores["good"], point.scores["good"], start.cases)
+            row = {"method": method, "n" if bound else "scale": key, **means, "gold": means["good"]}
+            row |= {"gold_gain_ci95": list(gained[1:]), "kl_is_upper_bound": bound}
+            rows.append(row | {"kl_ci95": list(interval(point.scores["kl"], point.cases)[1:])})
+    return rows
+
+
+def with_interval(found: Sequence[float], sign: str = "") -> str:
+    """A mean and the two ends of its interval, as text. `sign` is "+" for a difference."""
+    return "{} ({} to {})".format(*(f"{number:{sign}.2f}" for number in found))
 
 
 def seconds(work: Callable[[], object]) -> float:
