@@ -81,6 +81,15 @@ def test_the_judges_choice_is_read_at_the_letter():
         assert chance == pytest.approx((a - b).sigmoid().item(), abs=1e-4)
 
 
+def test_averaging_both_orders_cancels_a_liking_for_the_first_place():
+    def biased(questions):
+        return torch.tensor([0.3 + (0.6 if q == "kind rude" else 0.4) for q in questions])
+
+    given = {"QUESTION": "{a} {b}", "asked": ROWS * 2, "chance_of_a": biased}
+    first, second = defined("both_orders", **given)(["kind", "rude"], ["rude", "kind"])
+    assert ((first + second) / 2).tolist() == pytest.approx([0.6, 0.4])
+
+
 def test_the_frontier_leaves_out_a_method_without_the_measure_and_keeps_the_colours(monkeypatch):
     monkeypatch.setattr(plots, "picture", lambda figure, alt: figure)
     paths = {"picked": [point(1)], "trained": [point(2, entropy=3)]}

@@ -160,11 +160,6 @@ def test_every_method_is_measured_near_one_kl_at_a_point_of_its_path(course):
         assert path[max(path)]["reward"] > found["start"]["reward"]
 
 
-def test_the_judges_shares_agree_with_each_other(course):
-    first, second, picks_a, *_ = (x[0] for x in metrics(course, "compare")["llm_judge"].values())
-    assert picks_a == pytest.approx((first + 1 - second) / 2)
-
-
 @pytest.mark.parametrize("name", COURSE)
 def test_a_run_leaves_what_the_lessons_record_says(course, name):
     lesson, folder = lessons()[name], course / name

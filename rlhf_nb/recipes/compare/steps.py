@@ -196,7 +196,8 @@ def frontier_rows(start: Verdict, paths: Mapping[str, Points]) -> list[dict[str,
 
 def with_interval(found: Sequence[float], sign: str = "") -> str:
     """A mean and the two ends of its interval, as text. `sign` is "+" for a difference."""
-    return "{} ({} to {})".format(*(f"{number:{sign}.2f}" for number in found))
+    mean, low, high = (f"{number:{sign}.2f}" for number in found)
+    return f"{mean} (too few cases)" if math.isnan(found[1]) else f"{mean} ({low} to {high})"
 
 
 def seconds(work: Callable[[], object]) -> float:
