@@ -10,6 +10,7 @@ from typing import Any
 
 from benchmarks.cases import TARGETS
 from benchmarks.compare import compare
+from rlhf_nb.errors import InputError
 from rlhf_nb.files import write_text
 
 
@@ -37,8 +38,9 @@ def main() -> int:
             result = compare(
                 name, args.tiny, args.repeats, name == "relabel" and not args.no_growth
             )
-        except Exception:  # the other cases are still worth having
-            traceback.print_exc()
+        except Exception as error:  # the other cases are still worth having
+            told = isinstance(error, InputError)  # such as what to install
+            print(f"{name}: {error}" if told else traceback.format_exc(), file=sys.stderr)
             failed.append(name)
             continue
         print(_summary(name, result), flush=True)
@@ -58,11 +60,13 @@ def _merge(path: Path | None, new: dict[str, Any]) -> None:
 
 
 def _summary(name: str, r: dict[str, Any]) -> str:
+    must = f"must {r['must']:g}, " if r["must"] else ""
     text = (
         f"{name}: ours {r['ours_s']:.2f} s, peer {r['peer_s']:.2f} s, ratio {r['ratio']:.2f} "
-        f"(must {r['must']:g}, goal {r['goal']:g}), {r['peak_mb']:.0f} MB, "
-        f"{r['matmul_share']:.0%} of {r['matmul_gflops']:.0f} GFLOP/s"
+        f"({must}goal {r['goal']:g}), {r['peak_mb']:.0f} MB"
     )
+    if "matmul_share" in r:
+        text += f", {r['matmul_share']:.0%} of {r['matmul_gflops']:.0f} GFLOP/s"
     if growth := r.get("growth"):
         text += (
             f"\n{name} at ten times the rows: time x{growth['time_ratio']:.1f}, "

@@ -4,7 +4,7 @@ import random
 import time
 import zlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ class Side:
     slack: float = 0.0  # the share by which the token counts may differ, where chance sets them
     clock: Callable[[], float] = time.perf_counter
     tenfold: Callable[[], int] | None = None  # `run` on ten times the rows
+    counted: bool = True  # whether to count its operations, which is too slow on long replies
 
 
 @dataclass
@@ -52,6 +53,9 @@ class Setup:
     @property
     def model(self) -> str:
         return self.tiny_size if self.tiny else self.full_size
+
+    def chat(self) -> "Setup":
+        return replace(self, full_size="HuggingFaceTB/SmolLM2-135M-Instruct", template="chatml")
 
     def ours(self, max_length: int, kind: type[LanguageModel] = LanguageModel) -> LanguageModel:
         loading = Loading("float32", template=self.template, max_length=max_length)

@@ -72,10 +72,9 @@ def _do(job: str, *arguments: Any) -> Any:
 
 
 def _figures(
-    ours: list[dict[str, float]], peer: list[dict[str, float]], operations: int, rate: float
+    ours: list[dict[str, float]], peer: list[dict[str, float]], operations: int | None, rate: float
 ) -> dict[str, Any]:
     ours_s, peer_s = (median(run["seconds"] for run in runs) for runs in (ours, peer))
-    reached = operations / ours_s / 1e9
     figures: dict[str, Any] = {
         "ours_s": ours_s,
         "peer_s": peer_s,
@@ -83,9 +82,10 @@ def _figures(
         "peak_mb": max(run["peak_mb"] for run in ours),
         "peer_peak_mb": max(run["peak_mb"] for run in peer),
         "matmul_gflops": rate,
-        "ours_gflops": reached,
-        "matmul_share": reached / rate,
     }
+    if operations is not None:
+        reached = operations / ours_s / 1e9
+        figures |= {"ours_gflops": reached, "matmul_share": reached / rate}
     for side, runs, seconds in (("ours", ours, ours_s), ("peer", peer, peer_s)):
         tokens = fmean(run["tokens"] for run in runs)
         figures[f"{side}_runs_s"] = [run["seconds"] for run in runs]

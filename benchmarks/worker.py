@@ -43,8 +43,10 @@ def time_run(number: int) -> dict[str, float]:
     return _measure(_side.run, _side.clock)
 
 
-def operations() -> int:
+def operations() -> int | None:
     """The arithmetic of a run's matrix products. Counting is slow, so this run is not timed."""
+    if not _side.counted:
+        return None
     torch.manual_seed(0)
     uncounted = {
         torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1],

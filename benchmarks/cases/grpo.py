@@ -1,6 +1,6 @@
 """A step of GRPO on lesson 07's sums, against TRL's `GRPOTrainer`."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest.mock import patch
 
@@ -27,38 +27,38 @@ from rlhf_nb.rewards import AnswerCheck, Reward
 from rlhf_nb.tasks.sums import orders
 from rlhf_nb.training.optimiser import Optimiser
 
-PROMPTS, EACH, NEW, RANK, ALPHA, MICRO_BATCH, MAX_LENGTH = 6, 8, 16, 8, 32, 24, 256
-PEER_PARTS = 12  # on a CPU, TRL is quickest in small micro-batches
+RANK, ALPHA = 8, 32
 
 
-def _lesson(setup: Setup) -> Setup:
-    return replace(setup, full_size="HuggingFaceTB/SmolLM2-135M-Instruct", template="chatml")
+@dataclass
+class Work:
+    """One step. Each row gets a group of as many replies as `written` has."""
+
+    rows: list[Row]
+    written: list[str]  # the check's replies to the first row, of several lengths and scores
+    scorer: Reward
+    new: int
+    max_length: int
+    micro_batch: int
+    peer_parts: int  # on a CPU, TRL is quickest in small micro-batches
+
+    def group(self) -> list[Row]:
+        return [self.rows[0] | {"reply": reply} for reply in self.written]
+
+    def reward(self) -> Reward:
+        """With its ties broken: ours would skip a silent group, and TRL would not."""
+        return self.scorer.then(lambda scores: scores + 0.01 * noise("ties", scores.shape))
 
 
-def _rows() -> list[Row]:
-    return spread((row for row in orders() if row["split"] == "train"), PROMPTS)
-
-
-def _written(row: Row) -> list[Row]:
-    """The check's group: right and wrong replies, of several lengths."""
-    openings = ["", "It is $", "The total is $"]
-    return [row | {"reply": f"{openings[i % 3]}{row['answer'] + i // 2}."} for i in range(EACH)]
-
-
-def _reward() -> Reward:
-    """The lesson's, with its ties broken: ours would skip a silent group, and TRL would not."""
-    return AnswerCheck().then(lambda scores: scores + 0.01 * noise("ties", scores.shape))
-
-
-def ours(setup: Setup) -> Side:
-    reference = _lesson(setup).ours(MAX_LENGTH, Endless)
-    policy, rows, reward = reference.with_lora(RANK, ALPHA), _rows(), _reward()
+def our_side(setup: Setup, work: Work) -> Side:
+    reference = setup.chat().ours(work.max_length, Endless)
+    policy, rows, reward = reference.with_lora(RANK, ALPHA), work.rows, work.reward()
     trainable = as_if_trained(policy.model)
-    optimiser = Optimiser(policy, 1e-5, max_grad_norm=1.0, micro_batch_size=MICRO_BATCH)
-    config = GRPOConfig(Sampling(NEW), EACH)
+    optimiser = Optimiser(policy, 1e-5, max_grad_norm=1.0, micro_batch_size=work.micro_batch)
+    config = GRPOConfig(Sampling(work.new), len(work.written))
 
     def check() -> dict[str, Tensor]:
-        samples, dry = policy.encode(_written(rows[0])), DryRun(policy)
+        samples, dry = policy.encode(work.group()), DryRun(policy)
         with patch.object(policy, "sample", return_value=samples):
             stats = next(grpo(policy, reference, reward, [rows[:1]], dry, config))
         return {
@@ -70,31 +70,32 @@ def ours(setup: Setup) -> Side:
 
     def run() -> int:
         stats = next(grpo(policy, reference, reward, [rows], optimiser, config))
-        return round(stats["length"] * PROMPTS * EACH * (1 - stats["silent"]))
+        return round(stats["length"] * len(rows) * len(work.written) * (1 - stats["silent"]))
 
-    return Side(check, run, data="sums")
+    return Side(check, run)
 
 
-def peer(setup: Setup) -> Side:
+def peer_side(setup: Setup, work: Work) -> Side:
     import trl
     from datasets import Dataset
 
-    setup, rows, scorer = _lesson(setup), _rows(), _reward()
-    codec = setup.codec(MAX_LENGTH)
-    examples = [row | {"prompt": codec.render(row["prompt"])} for row in rows]
+    setup, each, scorer = setup.chat(), len(work.written), work.reward()
+    codec = setup.codec(work.max_length)
+    rows = {codec.render(row["prompt"]): row for row in work.rows}
+    examples = [{"prompt": prompt} for prompt in rows]
     drawn: list[int] = []
 
     def reward(
-        prompts: list[str], completions: list[str], completion_ids: Any, answer: list[int], **_: Any
+        prompts: list[str], completions: list[str], completion_ids: Any, **_: Any
     ) -> list[float]:
         drawn.append(sum(map(len, completion_ids)))
-        return scorer(prompts, completions, [{"answer": total} for total in answer]).tolist()
+        return scorer(prompts, completions, [rows[prompt] for prompt in prompts]).tolist()
 
     config = trl.GRPOConfig(
-        **setup.trainer_settings(PROMPTS * EACH, PEER_PARTS),
-        num_generations=EACH,
-        max_completion_length=NEW,
-        generation_kwargs={"min_new_tokens": NEW},
+        **setup.trainer_settings(len(rows) * each, work.peer_parts),
+        num_generations=each,
+        max_completion_length=work.new,
+        generation_kwargs={"min_new_tokens": work.new},
         loss_type="grpo",
         max_steps=1,
     )
@@ -110,11 +111,11 @@ def peer(setup: Setup) -> Side:
     trainable = as_if_trained(trainer.model)
 
     def check() -> dict[str, Tensor]:
-        samples = setup.ours(MAX_LENGTH).encode(_written(rows[0]))
+        samples = setup.ours(work.max_length).encode(work.group())
         model = trainer.model.eval()  # so that the loss is not shared out over micro-batches
         fixed = [sample.reply_ids for sample in samples], None, None
         with patch.object(trainer, "_generate_single_turn", return_value=fixed):
-            inputs = trainer._generate_and_score_completions(examples[:1] * EACH)
+            inputs = trainer._generate_and_score_completions(examples[:1] * each)
         trainer.compute_loss(model, inputs).backward()
         whole = padded([sample.prompt_ids + sample.reply_ids for sample in samples], 0, "right")
         width = samples.mask.shape[1]
@@ -132,3 +133,18 @@ def peer(setup: Setup) -> Side:
         return sum(drawn)
 
     return Side(check, run, f"GRPOTrainer, TRL {trl.__version__}", clock=StepClock.of(trainer))
+
+
+def _sums() -> Work:
+    rows = spread((row for row in orders() if row["split"] == "train"), 6)
+    openings = ["", "It is $", "The total is $"]
+    written = [f"{openings[i % 3]}{rows[0]['answer'] + i // 2}." for i in range(8)]
+    return Work(rows, written, AnswerCheck(), new=16, max_length=256, micro_batch=24, peer_parts=12)
+
+
+def ours(setup: Setup) -> Side:
+    return replace(our_side(setup, _sums()), data="sums")
+
+
+def peer(setup: Setup) -> Side:
+    return peer_side(setup, _sums())

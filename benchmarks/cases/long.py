@@ -1,45 +1,42 @@
 """Long replies to unrelated prompts, as in real chats, against transformers' `generate`."""
 
-from dataclasses import replace
+from typing import Any
 
 import transformers as hf
 from torch import Tensor
 
 from benchmarks.cases.sft import DOLLY
 from benchmarks.common import Endless, Setup, Side, desk, padded, source, spread
-from rlhf_nb.models.samples import Sampling
+from rlhf_nb.models import LanguageModel, Sampling
 from rlhf_nb.records import read_rows
 
 NEW, CHECKED, TEMPERATURE, MAX_LENGTH = 256, 64, 0.7, 512
 
 
-def _chat(setup: Setup) -> Setup:
-    return replace(setup, full_size="HuggingFaceTB/SmolLM2-135M-Instruct", template="chatml")
-
-
-def _prompts(count: int) -> list[str]:
+def requests(count: int) -> list[str]:
     own = ({"prompt": row["message"]} for row in desk())
     rows = read_rows(DOLLY, "replies") if DOLLY.is_file() else own
     return [row["prompt"] for row in spread(({"prompt": r["prompt"]} for r in rows), count)]
 
 
-def ours(setup: Setup) -> Side:
-    model, prompts = _chat(setup).ours(MAX_LENGTH, Endless), _prompts(setup.batch)
+def our_side(setup: Setup, model: LanguageModel, checked: int = CHECKED) -> Side:
+    prompts = requests(setup.batch)
 
     def check() -> dict[str, Tensor]:
-        samples = model.sample(_prompts(2), Sampling(CHECKED, 0))
+        samples = model.sample(requests(2), Sampling(checked, 0))
         return {"greedy tokens": samples.tokens.float()}
 
     def run() -> int:
         sampling = Sampling(NEW, TEMPERATURE, batch_size=setup.batch)
         return int(model.sample(prompts, sampling).mask.sum())
 
-    return Side(check, run, data=source(DOLLY))
+    return Side(check, run, data=source(DOLLY), counted=False)
 
 
-def peer(setup: Setup) -> Side:
-    model, codec = _chat(setup).plain(), _chat(setup).codec(MAX_LENGTH)
+def peer_side(setup: Setup, model: Any, tool: str) -> Side:
+    codec = setup.chat().codec(MAX_LENGTH)
     model.generation_config.eos_token_id, pad = None, codec.tokenizer.pad_token_id
+    texts = {count: requests(count) for count in (2, setup.batch)}
 
     def generate(count: int, new: int, **how: object) -> Tensor:
         inputs = padded([codec.encode_prompt(text, new) for text in texts[count]], pad, "left")
@@ -51,5 +48,12 @@ def peer(setup: Setup) -> Side:
     def run() -> int:
         return generate(setup.batch, NEW, do_sample=True, temperature=TEMPERATURE, top_k=0).numel()
 
-    texts = {count: _prompts(count) for count in (2, setup.batch)}
-    return Side(check, run, f"generate, transformers {hf.__version__}")
+    return Side(check, run, tool)
+
+
+def ours(setup: Setup) -> Side:
+    return our_side(setup, setup.chat().ours(MAX_LENGTH, Endless))
+
+
+def peer(setup: Setup) -> Side:
+    return peer_side(setup, setup.chat().plain(), f"generate, transformers {hf.__version__}")

@@ -1,3 +1,4 @@
+import importlib
 import json
 import math
 import runpy
@@ -45,6 +46,40 @@ def test_both_sides_agree_and_do_the_same_work(case, peer, drawn, tmp_path):
     assert figures["ours_tokens"] > 0
     if drawn:
         assert figures["ours_tokens"] == figures["peer_tokens"] == drawn
+
+
+@pytest.fixture
+def load(monkeypatch):
+    """For a case's sides in this process, which spares the command's imports."""
+    monkeypatch.syspath_prepend(ROOT)
+    return lambda name: importlib.import_module(f"benchmarks.{name}")
+
+
+def numbers(side):
+    return {name: values.flatten().tolist() for name, values in side.check().items()}
+
+
+def test_both_sides_decode_with_the_adapter(load, tmp_path):
+    setup, case = load("common").Setup(True, tmp_path, 16), load("cases.long_lora")
+    without = numbers(load("cases.long").ours(setup))
+    assert numbers(case.ours(setup)) == numbers(case.peer(setup)) != without
+
+
+def test_both_sides_agree_on_a_step_of_real_chats(load, monkeypatch, tmp_path):
+    setup, case = load("common").Setup(True, tmp_path), load("cases.grpo_chat")
+    monkeypatch.setattr(case, "NEW", 4)
+    ours, peer = case.ours(setup), case.peer(setup)
+    load("compare").largest_difference(numbers(ours), numbers(peer))
+    assert ours.run() == peer.run() == 4 * 4 * 4
+
+
+@pytest.mark.parametrize(("found", "remedy"), [(False, "pip install"), (True, "GGUF_CONVERTER")])
+def test_the_llama_case_says_what_to_install(found, remedy, load, monkeypatch, tmp_path):
+    case = load("cases.llama")
+    monkeypatch.setattr(case, "find_spec", lambda _: found)
+    monkeypatch.delenv("GGUF_CONVERTER", raising=False)
+    with pytest.raises(case.InputError, match=remedy):
+        case.ours(load("common").Setup(False, tmp_path, 1))
 
 
 @pytest.mark.parametrize("peer", [{"x": [1.01]}, {"x": [math.nan]}, {"x": []}, {"y": [1.0]}])
