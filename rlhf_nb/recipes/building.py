@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from rlhf_nb import notices
+from rlhf_nb.errors import InputError
 from rlhf_nb.methods import Optimiser
 from rlhf_nb.models import LanguageModel, Loading, Sampling
-from rlhf_nb.models.hardware import Hardware, choose_hardware
+from rlhf_nb.models.hardware import Hardware, choose_hardware, memory_of
 from rlhf_nb.recipes.generating import Generating
 from rlhf_nb.settings import Settings, Training
 from rlhf_nb.training import processes
@@ -46,7 +47,25 @@ def trainable(start: LanguageModel, s: Training) -> LanguageModel:
     """A fresh copy to train: a LoRA adapter or, at rank 0, the top blocks (in some, all)."""
     if s.lora_rank:
         return start.with_lora(**lora_options(s))
+    check_room_to_train(start, s)
     return start.with_top_blocks(getattr(s, "top_blocks", len(start.blocks)))
+
+
+def check_room_to_train(start: LanguageModel, s: Training) -> None:
+    """Refuse to train whole blocks that cannot fit beside the frozen model. An adapter is small."""
+    if s.lora_rank:
+        return
+    blocks = start.blocks[-getattr(s, "top_blocks", len(start.blocks)) :]
+    trained = sum(weight.numel() for block in blocks for weight in block.parameters())
+    each = 10 if "8bit" in s.optimiser else 16  # bytes: a copy, its gradient and Adam's two moments
+    frozen = sum(weight.nbytes for weight in start.parameters())
+    needed = 1.2 * (frozen + each * trained)  # a fifth more, for activations
+    if needed > (held := memory_of(start.device)):
+        raise InputError(
+            f"Training {trained / 1e6:,.0f} million weights needs about {needed / 2**30:.1f} GB; "
+            f"on {start.device.type}, this machine has {held / 2**30:.1f} GB. Set lora_rank to 16, "
+            "or choose a smaller model."
+        )
 
 
 def sampling_for(s: Generating, model: LanguageModel) -> Sampling:

@@ -15,7 +15,7 @@ from rlhf_nb.models import LanguageModel
 from rlhf_nb.models.loading import adapter_base, load_tokenizer
 from rlhf_nb.models.saving import save_merged
 from rlhf_nb.models.text import Codec
-from rlhf_nb.recipes.building import loading, sampling_for
+from rlhf_nb.recipes.building import check_room_to_train, loading, sampling_for
 from rlhf_nb.recipes.generating import Generating
 from rlhf_nb.recipes.run import LessonRun
 from rlhf_nb.records import Row
@@ -88,6 +88,8 @@ def _starting_policy(run: LessonRun[Generating], task: Task) -> LanguageModel:
             run.write(lambda: keep(s, shipped, folder, made, template))
         return LanguageModel.load(folder, loading(s, template="auto"))
     base = base_model(s, template, opening)
+    if s.adds_an_adapter or hasattr(s, "top_blocks"):  # not where the start only draws replies
+        check_room_to_train(base, s)  # now, and not after a long warm start
     if s.warm_start and not rows:
         raise InputError("warm_start needs data with written replies.")
     usual = bool(rows) and not (s.data and base.codec.own_template)

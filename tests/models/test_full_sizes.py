@@ -7,11 +7,13 @@ counts of weights, are written from memory of the published ones, and check each
 import re
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers as hf
 
+from rlhf_nb.errors import InputError
 from rlhf_nb.models import ActorCritic, Classifier, LanguageModel, Loading, ValueModel
 from rlhf_nb.models.download import fetch
 from rlhf_nb.models.loading import memory_needed
@@ -19,6 +21,7 @@ from rlhf_nb.models.network import Network
 from rlhf_nb.recipes.building import loading, lora_options, trainable
 from rlhf_nb.recipes.lesson import lessons, resolve
 from rlhf_nb.recipes.reward_training import new_reward_model
+from rlhf_nb.recipes.starting_policy import reference_for
 from rlhf_nb.settings import MODELS
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "full-profile.md"
@@ -126,6 +129,7 @@ def _on_meta(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True})
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     monkeypatch.setattr(Network, "autocast", lambda _: nullcontext())  # meta has none
+    monkeypatch.setattr("rlhf_nb.recipes.building.memory_of", lambda _: 80 * 2**30)
 
 
 def models_of(lesson, s):
@@ -209,3 +213,21 @@ def test_a_lessons_models_have_their_shapes_adapters_and_memory(lesson):
         else:
             assert net.head(states[0]).shape == (8, 1)
     assert row in PAGE.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(("lesson", "gpu", "needed"), [("dpo", 48, 57), ("grpo", 24, 26)])
+def test_training_that_cannot_fit_is_refused_before_a_warm_start(
+    lesson, gpu, needed, monkeypatch, tmp_path
+):
+    monkeypatch.setattr("rlhf_nb.recipes.building.memory_of", lambda _: gpu * 2**30)
+    s = resolve(lesson, {"profile": "full"})
+    run = SimpleNamespace(settings=s, folder=tmp_path)
+    task = SimpleNamespace(demonstrations=[{}], prompt_format=("auto", ""), shipped=None)
+    refusal = rf"needs about {needed}\.\d GB.* has {gpu}\.0 GB. Set lora_rank to 16"
+    with torch.device("meta"):
+        with pytest.raises(InputError, match=refusal):
+            reference_for(run, task)
+        start = LanguageModel.load(s.model, loading(s))
+        with pytest.raises(InputError, match=refusal):
+            trainable(start, s)
+        assert "lora" in trainable(start, s.model_copy(update={"lora_rank": 16})).copy
