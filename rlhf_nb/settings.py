@@ -22,7 +22,8 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 Label = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 
-MODELS = ("model", "reward_model", "reward_base", "value_model", "evaluator", "proxy_model")
+MODELS: tuple[str, ...] = ("model", "reward_model", "reward_base", "value_model", "evaluator")
+MODELS += ("proxy_model", "judge_model")
 INPUTS = (*MODELS, "embedder", "data", "eval_data", "more_data", "reward", "judge")  # maybe paths
 # These change how long a run goes on or what is kept of it, but no step of the training.
 LENGTHS = ("steps", "passes", "examples", "minutes")

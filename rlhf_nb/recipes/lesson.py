@@ -34,7 +34,6 @@ class Lesson:
     main: str | None = None  # the stage that gives its result, unlike a warm start or demonstration
     offers: str | None = None  # what the workbench gains from it
     policies: Mapping[str, str] = field(default_factory=dict)  # for the playground: stage -> label
-    paths: tuple[str, ...] = ()  # the stages of which another lesson reads every checkpoint
     in_course: bool = True  # whether a plain `rlhf-nb run` runs it
     name: str = ""
 

@@ -42,7 +42,7 @@ class LessonRun(Run, Generic[S]):
     def stage(self, name: str, optimiser: Any, steps: int, **given: Any) -> Any:
         """With what the lesson's record and settings say of this stage."""
         main = name == self.lesson.main
-        options: dict[str, Any] = {"main": main, "keep_all": name in self.lesson.paths}
+        options: dict[str, Any] = {"main": main}
         options |= {"eval_every": getattr(self.settings, "eval_every", None)}
         if name != "warm_start":  # which must be whole, to be the same start in every lesson
             options["minutes"] = getattr(self.settings, "minutes", None)

@@ -87,10 +87,10 @@ def preference_pairs() -> list[Row]:
     return rows
 
 
-def stock_pairs() -> list[Row]:
-    """Cases with two replies of the starting policy's kind, which differ only in manner."""
-    rows = [row | {"split": "train"} for row in grammar_cases()[::4]]  # sentences as it writes them
-    rows, chooser = rows + [row for row in cases() if row["split"] != "train"], random.Random(0)
+def stock_pairs(train: Sequence[Row] = ()) -> list[Row]:
+    """Every case with two stock replies that differ only in manner. `train` replaces that split."""
+    kept = [row for row in cases() if not (train and row["split"] == "train")]
+    rows, chooser = [row | {"split": "train"} for row in train] + kept, random.Random(0)
     for case in rows:
         _make_stock(case, chooser)
     return rows

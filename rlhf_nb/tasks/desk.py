@@ -18,6 +18,7 @@ from rlhf_nb.tasks.cases import (
     REGRET,
     demonstrations,
     desk_splits,
+    grammar_cases,
     note_of,
     past_cases,
     stock_pairs,
@@ -178,4 +179,7 @@ class DeskPairs(Desk):
 
     @cached_property
     def splits(self) -> Splits:
-        return load_splits(self.settings, "pairs", by_split(stock_pairs(), self.settings.rehearse))
+        s = self.settings
+        # In sentences of another style than the start's own, the pairs would spoil its grammar.
+        train = grammar_cases()[::4] if SHIPPED.get(s.model) == "desk/policy" else []
+        return load_splits(s, "pairs", by_split(stock_pairs(train), s.rehearse))

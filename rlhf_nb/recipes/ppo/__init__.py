@@ -78,5 +78,4 @@ LESSON = Lesson(
     main="ppo",
     offers="PPO's policies",
     policies={"hacked": "PPO, hacked", "kl_alone": "PPO, KL alone", "ppo": "PPO"},
-    paths=("hacked", "ppo"),
 )
