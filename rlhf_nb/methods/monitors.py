@@ -184,9 +184,12 @@ class OfflineMonitor:
 def group_stats(
     updates: list[Stats], groups: Groups, scores: Float[Tensor, "prompt sample"], kl: Tensor | None
 ) -> Stats:
-    """One round of GRPO. `silent` is the share of groups whose replies all scored alike."""
+    """One round of GRPO. `silent` is the share of groups whose replies all scored alike.
+
+    `entropy` is the mean of -log π(reply), where the sampler recorded it.
+    """
     samples, advantages = groups.samples, groups.advantages.view_as(scores)
-    alike = silent(scores)
+    alike, recorded = silent(scores), [-sum(s.logprobs) for s in samples if s.logprobs]
     shown = [
         _group(samples, scores, i) | {"advantages": advantages[i].tolist()}
         for i in alike.int().argsort(stable=True)[:3].tolist()
@@ -195,6 +198,7 @@ def group_stats(
         "loss": fmean(update["loss"] for update in updates),
         **_moments(scores, "reward", "reward_std"),
         **({} if kl is None else {"kl": kl.mean().item()}),
+        **({"entropy": fmean(recorded)} if recorded else {}),
         "silent": alike.float().mean().item(),
         "length": groups.mask.sum().item() / len(groups),
         "unfinished": 1 - samples.finished.float().mean().item(),

@@ -87,10 +87,13 @@ def test_offline_dpo_alone_displaces_the_fact(result):
     assert result("dpo")[0]["changes"]["DPO alone"]["fact"][2] < 0
 
 
-def test_grpo_teaches_totals_beyond_what_more_tokens_give(result):
+def test_grpo_gains_about_what_greedy_decoding_and_more_tokens_give_together(result):
     metrics, before, after = result("grpo")
-    patience = {name: each["accuracy"] for name, each in metrics["more_tokens"].items()}
-    assert after - before >= 0.5 and patience["tuned"] > patience["start, with more tokens"]
+    right = {name: each["accuracy"] for name, each in metrics["baselines"].items()}
+    assert after - before >= 0.5
+    assert right["tuned"] > max(right["start, more tokens"], right["start, greedy"])
+    assert right["tuned, greedy"] == pytest.approx(right["start, greedy, more tokens"], abs=0.2)
+    assert metrics["heldout"]["tuned"]["entropy"] < metrics["heldout"]["start"]["entropy"] / 5
 
 
 def test_gold_rises_and_then_falls_under_the_weakest_proxy(result):

@@ -92,6 +92,17 @@ def test_without_a_baseline_groups_that_score_alike_still_push(base, rows):
     assert stats["loss"] == pytest.approx(-1)
 
 
+def test_grpo_logs_the_entropy_of_the_replies_that_it_sampled(base, rows, letters):
+    policy = base.with_lora(4, 8)
+    torch.manual_seed(0)
+    samples = policy.sample(rows, CONFIG.sampling, CONFIG.samples_per_prompt)
+    entropy = -(policy.logprobs(samples) * samples.mask).sum(dim=1).mean().item()
+    optimiser = Optimiser(policy, 0.1)
+    torch.manual_seed(0)
+    [stats] = grpo(policy, base, letters, [rows], optimiser, CONFIG)
+    assert stats["entropy"] == pytest.approx(entropy, abs=1e-3)
+
+
 def test_grpo_refuses_to_score_another_distribution_than_it_samples():
     with pytest.raises(InputError, match="top_k"):
         GRPOConfig(Sampling(top_p=0.9))

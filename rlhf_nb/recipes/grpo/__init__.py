@@ -1,4 +1,4 @@
-"""Lesson 08: GRPO, on answers that a program checks."""
+"""Lesson 07: GRPO, on answers that a program checks."""
 
 from typing import Annotated, Literal, Self
 
@@ -42,11 +42,13 @@ class GRPO(Generating, Rehearsing, Evaluating):
     answer_column: Name | None = None
     """The column or `column.field` with the answer. By default `answer`, `solution` and so on."""
     pass_prompts: Annotated[int, Field(ge=2)] = 24
-    """The held-out prompts on which pass@k is measured."""
+    """The held-out prompts on which pass@k is measured. The baselines use twice as many."""
     pass_samples: Count = 16
     """The replies to each of them, and so the largest k."""
     hard_steps: Whole = 2
     """Rounds of the demonstration on sums that are too hard."""
+    variant_seeds: Annotated[int, Field(ge=2)] = 10
+    """Seeds of the demonstration that compares GRPO, DAPO and GSPO on a table policy."""
 
     @property
     def task(self) -> str:

@@ -34,6 +34,11 @@ def grpo_config(s: GRPO, sampling: Sampling) -> GRPOConfig:
     return from_settings(GRPOConfig, s, sampling, divide_by_length=by_length, kl_in_score=not own)
 
 
+def greedy(examiner: Examiner) -> Examiner:
+    """The same examiner, but every policy always writes its likeliest token."""
+    return replace(examiner, sampling=replace(examiner.sampling, temperature=0.0), draws=None)
+
+
 def with_more_tokens(examiner: Examiner, rows: Sequence[Row], times: int = 4) -> Verdict:
     """The starting policy's verdict with a longer limit, as far as `max_length` has room."""
     start, now = examiner.start, examiner.sampling.max_new_tokens
