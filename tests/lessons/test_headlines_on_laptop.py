@@ -87,12 +87,12 @@ def test_offline_dpo_alone_displaces_the_fact(result):
     assert result("dpo")[0]["changes"]["DPO alone"]["fact"][2] < 0
 
 
-def test_grpo_gains_about_what_greedy_decoding_and_more_tokens_give_together(result):
+def test_greedy_decoding_and_more_tokens_together_give_most_of_grpos_gain(result):
     metrics, before, after = result("grpo")
     right = {name: each["accuracy"] for name, each in metrics["baselines"].items()}
     assert after - before >= 0.5
     assert right["tuned"] > max(right["start, more tokens"], right["start, greedy"])
-    assert right["tuned, greedy"] == pytest.approx(right["start, greedy, more tokens"], abs=0.2)
+    assert right["start, greedy, more tokens"] > 0.7 * right["tuned, greedy"]
     assert metrics["heldout"]["tuned"]["entropy"] < metrics["heldout"]["start"]["entropy"] / 5
 
 

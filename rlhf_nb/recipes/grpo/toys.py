@@ -1,7 +1,6 @@
 """Lesson 07's table policies: GRPO's divisions, computed exactly, and DAPO's and GSPO's changes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -92,7 +91,6 @@ def train_digits(
     """Train a table of logits, (prompt, position, token), by `variant_loss` with these options."""
     generator = torch.Generator().manual_seed(seed)
     logits = torch.randn(len(TOTALS), POSITIONS, TOKENS, generator=generator)
-    loss, replies = partial(variant_loss, **options), 0
 
     def sample() -> Groups:
         prompts = torch.randint(len(TOTALS), (GROUPS,), generator=generator)
@@ -104,7 +102,7 @@ def train_digits(
         return {"accuracy": groups.scores.mean().item(), "entropy": entropy.item()}
 
     history: list[Point] = [{"step": 0.0, "replies": 0.0, "clipped": 0.0} | measured()]
-    pushed = clipped = 0
+    replies = pushed = clipped = 0
     for step in range(1, rounds + 1):
         groups, batches = dynamic_sampling(sample) if dynamic else (sample(), 1)
         replies += batches * GROUPS * GROUP_SIZE
@@ -113,8 +111,8 @@ def train_digits(
             old, active = _logprobs(logits, groups), mask & (advantages != 0)[:, None]
             for _ in range(updates):
                 new = _logprobs(logits.requires_grad_(), groups)
-                total = loss(new, old, advantages, mask)
-                gradient, per_token = torch.autograd.grad(total, (logits, new))
+                loss = variant_loss(new, old, advantages, mask, **options)
+                gradient, per_token = torch.autograd.grad(loss, (logits, new))
                 logits = logits.detach() - LEARNING_RATE * gradient
                 # A token with an advantage has no gradient only where the clip acts.
                 pushed += int(active.sum())
