@@ -89,10 +89,14 @@ def policy() -> LanguageModel:
     batches = [[row for pair in batch for row in pair["replies"]] for batch in _batches(pairs, 7)]
     model = _imitate(base.with_lora(rank=8, alpha=16), batches, 1.5e-3)
     model = _sharpen(model, batches[:120], 6e-4)
+    trained, ends = [weight.data for weight in model.parameters() if weight.requires_grad], []
     for part, temperature in ((1, 2), (2, 3)):
         rows = demonstrations([row for row in grammar_cases() if row["part"] == part], each=1)
-        model = _sharpen(model, _batches(rows, 12), 1.2e-3, temperature)
-    return model
+        _sharpen(model, _batches(rows, 12), 1.2e-3, temperature)
+        ends.append([weight.clone() for weight in trained])
+    for weight, first in zip(trained, ends[0], strict=True):
+        weight.lerp_(first, 0.5)  # the mean of the two makes fewer mistakes than either
+    return _sharpen(model, _batches(demonstrations(grammar_cases(), each=1), 12)[:260], 4e-4, 2.5)
 
 
 def tiny_policy() -> LanguageModel:

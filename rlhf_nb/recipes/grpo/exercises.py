@@ -20,7 +20,7 @@ EXERCISES = [
     Exercise(
         maths.rloo_advantages,
         "Leaving one out",
-        hint="The others' sum is the row's sum, with `keepdim=True`, less the reply's own score.",
+        hint="The others' sum is the row's sum, with `keepdim=True`, minus the reply's own score.",
         inputs=_groups,
         mistakes={
             "That mean includes the reply itself. Leave it out.": _centred,
