@@ -16,12 +16,16 @@ class OAIF(Generating, Evaluating):
     """The KL weight."""
     samples_per_prompt: Annotated[int, Field(ge=2)] = 4
     """Replies drawn for each training prompt."""
+    rejected: Literal["worst", "rest"] = "worst"
+    """Pair a prompt's best sample with its worst, or with every sample that scores lower."""
     every_rule: bool = False
     """Rewrite each built-in training message by all eight rules, in one batch, and not by three."""
     vague_share: Share = 0
     """The share of the course's own warm-start answers that is replaced by a vague one."""
     cold_steps: Whole = 8
     """Updates in the demonstration of DPO without a warm start."""
+    ai_feedback: bool = False
+    """Also try `model` as the annotator, for as many steps as lead to the first evaluation."""
     loss_type: Literal["sigmoid", "ipo", "hinge"] = "sigmoid"
     """DPO's own loss, or a variant."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0
