@@ -65,8 +65,9 @@ def test_the_hacked_policy_gains_reward_and_loses_the_fact(result):
 
 
 def test_online_dpo_improves_on_its_warm_start(result):
-    _, before, after = result("oaif")
-    assert after - before >= 0.08
+    metrics, before, after = result("oaif")
+    assert after - before >= 0.10
+    assert metrics["ai_feedback"]["agreement"][1] > 0.5
 
 
 def test_every_method_ends_its_path_with_more_good_replies(result):
