@@ -132,7 +132,11 @@ class DPOMonitor:
         table, self.seen = torch.cat(self.seen or [torch.zeros(4, 1)], dim=1), []
         names = ("chosen_logprob", "rejected_logprob", "chosen_reward", "rejected_reward")
         n, sides = scores.shape[1], zip(pairs.chosen.tolist(), pairs.rejected.tolist(), strict=True)
-        picked = {b // n: {"chosen": b % n, "rejected": w % n} for b, w in sides}
+        picked: dict[int, Stats] = {}
+        for b, w in sides:  # a prompt may give several pairs
+            group = picked.setdefault(b // n, {"chosen": b % n, "rejected": w % n})
+            if w % n != group["rejected"]:
+                group.setdefault("also_rejected", []).append(w % n)
         groups = [
             _group(pairs.samples, scores, i) | picked.get(i, {"chosen": None, "rejected": None})
             for i in range(min(len(scores), 3))
@@ -143,7 +147,7 @@ class DPOMonitor:
             "accuracy": (table[2] > table[3]).float().mean().item(),
             **_moments(scores, "reward", "reward_std"),
             "unfinished": 1 - pairs.samples.finished.float().mean().item(),
-            "ties": len(scores) - len(pairs),
+            "ties": len(scores) - len(picked),
             "details": {"groups": groups},
         }
 

@@ -28,7 +28,7 @@ def oaif(
     total: Formula = sequence_logprobs,
     loss: Formula = dpo_loss,
 ) -> Iterator[Stats]:
-    """One update per batch of prompts: sample, rank, and prefer each prompt's best to its worst."""
+    """One update per batch of prompts: sample, score, make pairs, and prefer the better reply."""
     monitor = DPOMonitor(beta)
 
     def loss_of(pairs: Pairs) -> Tensor:

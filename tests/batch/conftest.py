@@ -28,6 +28,7 @@ BRIEF = {
     "warm_start_steps": 2,
     "hack_steps": 0,
     "cold_steps": 0,
+    "ai_feedback": False,
     "value_samples": 16,
     "strengths": [1],
     "hard_steps": 0,

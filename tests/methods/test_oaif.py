@@ -10,6 +10,7 @@ from rlhf_nb.methods.sft import sft
 from rlhf_nb.models.language import LanguageModel
 from rlhf_nb.models.loading import Loading
 from rlhf_nb.models.samples import Sampling
+from rlhf_nb.recipes.oaif.steps import best_and_rest
 from rlhf_nb.rewards import Reward
 from rlhf_nb.training.optimiser import Optimiser
 
@@ -57,6 +58,15 @@ def test_ties_are_counted_and_teach_nothing(base, rows, sampling, score):
     (stats,) = oaif(policy, base, annotator, [rows], optimiser, sampling)
     assert (stats["ties"], stats["loss"]) == (4, pytest.approx(math.log(2)))
     assert all(weight.equal(before[name]) for name, weight in optimiser.weights.items())
+
+
+def test_a_prompt_with_several_pairs_is_no_tie_and_shows_them_all(base, rows):
+    policy, scores = base.with_lora(2, 4), torch.tensor([0.0, 1, 0, 0] + [0] * 12)
+    loop = (Reward(lambda p, r: scores), [rows], Optimiser(policy, 1e-2), SAMPLING)
+    (stats,) = oaif(policy, base, *loop, pair=best_and_rest)
+    group = stats["details"]["groups"][0]
+    assert stats["ties"] == 3
+    assert (group["chosen"], group["rejected"], group["also_rejected"]) == (1, 0, [2, 3])
 
 
 def test_micro_batches_equal_one_batch(base, rows, letters, same_in_micro_batches):

@@ -52,6 +52,7 @@ def _group(group: Record) -> str:
     if "advantages" in group:
         return _compared(group)
     roles = {group["chosen"]: "▲ chosen", group["rejected"]: "▼ rejected"}
+    roles |= dict.fromkeys(group.get("also_rejected", ()), "▼ rejected")
     tie = h.soft(" No reply outscores another, so no pair.") if group["chosen"] is None else ""
     return h.said(h.text(group["prompt"], 300) + tie) + h.cards(
         h.card(
