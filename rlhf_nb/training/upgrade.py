@@ -40,6 +40,8 @@ def upgraded(record: dict[str, Any], folder: Path) -> dict[str, Any]:
     gone = had_a_desk and desk == "messages" and not s.get("data")
     more: dict[str, Any] = {"retired": {"desk": desk}} if gone else {}
     s |= {"first_rows": True} if s.get("data") or s.get("eval_data") else {}
+    if name == "relabel" and not any(map(s.get, ("data", "reward_model", "reward_template"))):
+        s["reward_template"] = "{reply}\nThe tone of this reply is"  # it did not read the prompt
     if "owner" in record:
         more |= {"wrote": _WROTE, "may_change": ["resume", "steps", "save_every", "output_dir"]}
     else:

@@ -305,7 +305,7 @@ def test_a_finished_run_keeps_of_large_checkpoints_only_what_is_needed(begin, mo
     for name in ("hacked", "kl_alone", "ppo"):
         train(run, 6, name)
     steps = {s.name: [*checkpoints(s)] for s in run.folder.glob("checkpoints/*")}
-    assert steps == {"hacked": [2, 4, 6], "kl_alone": [6], "ppo": [2, 4, 6]}
+    assert steps == {"hacked": [6], "kl_alone": [6], "ppo": [6]}
     assert [*run.folder.rglob("state.pt")] == [run.folder / "checkpoints/ppo/step-6/state.pt"]
     assert train(begin("ppo", resume=True), 8, "ppo")["history"] == unbroken
 
