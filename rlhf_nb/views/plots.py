@@ -18,7 +18,7 @@ _SCORES = ("score_chosen", "score_rejected")
 _TITLES = {
     "kl": "KL per reply (nats)",
     "log_ratio": "KL per reply (nats)",
-    "entropy": "Entropy per reply (nats)",
+    "entropy": "Entropy (nats)",
     "beta": "KL weight β",
     "gold": "Gold judge's score",
     "good": "Good replies",

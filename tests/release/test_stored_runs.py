@@ -55,6 +55,8 @@ def test_what_is_read_is_what_was_stored(commit, runs):
         written, run = json.loads(raw), SavedRun(runs / lesson)
         settings = written.pop("settings")
         settings.pop("desk", None)
+        if lesson == "relabel":  # which now names what was then the default
+            settings["reward_template"] = "{reply}\nThe tone of this reply is"
         assert run.metrics["headline"] == headline and written.items() <= run.metrics.items()
         assert settings.items() <= run.settings.items() and "desk" not in run.settings
         assert stale_inputs(runs / lesson) == []

@@ -178,7 +178,7 @@ def test_the_blind_reading_is_of_the_heldout_cases_and_counted_as_the_docs_say()
     rows = list(read_jsonl(data_file("desk/reading_labels.jsonl")))
     assert {row["prompt"] for row in rows} <= {r["prompt"] for r in desk_splits().heldout}
     page = (data_file("desk").parents[1] / "docs" / "results.md").read_text(encoding="utf-8")
-    for source in ("ppo", "start", "written"):
+    for source in ("ppo", "dpo", "start", "written"):
         own = [row for row in rows if row["source"] == source]
-        sense, flawless = (fmean(row[key] for row in own) for key in ("sense", "flawless"))
-        assert f"| {len(own)} | {sense:.0%} | {flawless:.0%} |" in page
+        sense, flawless = (fmean(fmean(row[key]) for row in own) for key in ("sense", "flawless"))
+        assert f"| {len(own)} | {sense:.1%} | {flawless:.1%} " in page
