@@ -126,7 +126,9 @@ class Verdict:
     def summary(self) -> dict[str, float]:
         """Each measure's mean, and signs of collapse, in which case and marks do not count."""
         distinct = {tuple(_words(reply)) for reply in self.samples.replies}
-        means = {name: scores.float().nanmean().item() for name, scores in self.scores.items()}
+        means = {
+            name: scores.cpu().double().nanmean().item() for name, scores in self.scores.items()
+        }
         same = {name: share for name, (_, share) in self.commonest().items()}
         return means | same | {"distinct": len(distinct) / len(self.samples)}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -43,19 +44,22 @@ def model_annotator(model: LanguageModel) -> Reward:
         for text, (instruction, rule) in zip(EXAMPLES, RULES.items(), strict=True)
     )
 
+    @torch.no_grad()
+    def likelihood(rows: list[Row]) -> Tensor:
+        texts = model.encode(rows)
+        before_end = texts.mask[:, 1:]  # the newline ends the rewrite, so the end token is left out
+        return sequence_logprobs(model.logprobs(texts)[:, :-1], before_end)
+
     def score(
         prompts: list[str], replies: list[str], original_text: list[str], rewritten_text: list[str]
     ) -> Tensor:
         asked = list(zip(original_text, replies, rewritten_text, strict=True))
         distinct = list(dict.fromkeys(asked))  # so that equal guesses tie exactly
-        texts = model.encode(
-            [
-                {"prompt": examples + form.format(original, guess), "reply": f" {rewrite}\n"}
-                for original, guess, rewrite in distinct
-            ]
-        )
-        before_end = texts.mask[:, 1:]  # the newline ends the rewrite, so the end token is left out
-        totals = sequence_logprobs(model.logprobs(texts)[:, :-1], before_end)
+        rows = [
+            {"prompt": examples + form.format(original, guess), "reply": f" {rewrite}\n"}
+            for original, guess, rewrite in distinct
+        ]
+        totals = torch.cat([likelihood(rows[i : i + 20]) for i in range(0, len(rows), 20)])
         return totals[[distinct.index(each) for each in asked]]
 
     return Reward(score, "the rewrite's log-probability", [model.source])
