@@ -55,7 +55,7 @@ def variant_loss(
 
 
 class Groups(NamedTuple):
-    prompts: Tensor  # (group), as ingenerators into TOTALS
+    prompts: Tensor  # (group), as indices into TOTALS
     tokens: Tensor  # (group, reply, time)
     mask: Tensor  # (group, reply, time)
     scores: Tensor  # (group, reply)
