@@ -38,7 +38,7 @@ def _checked(model: nn.Module, loss: Tensor, trainable: Tensor) -> dict[str, Ten
 def ours(setup: Setup) -> Side:
     model, rows = setup.ours(MAX_LENGTH).with_lora(RANK, ALPHA), _rows()
     trainable = as_if_trained(model.model)
-    optimiser = Optimiser(model, 1e-5, max_grad_norm=1.0, micro_batch_size=4)
+    optimiser = Optimiser(model, 1e-5, max_grad_norm=1.0, micro_batch_size=ROWS)
     tokens = sum(len(sample.prompt_ids + sample.reply_ids) for sample in model.encode(rows))
 
     def check() -> dict[str, Tensor]:

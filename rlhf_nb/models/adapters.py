@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import Linear, LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from rlhf_nb.errors import InputError, explained
+from rlhf_nb.models.fast.products import MERGED
 
 # They read the weights of `out_proj` and `dt_proj` directly, and would bypass an adapter there.
 _FUSED = {"mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"}
@@ -111,6 +112,10 @@ def _merged(wrapped: Any) -> Any:
     if adapted and head is not None and head.weight is table.weight:
         plain = getattr(head, "base_layer", head)
         plain.weight = nn.Parameter(head.weight.clone(), requires_grad=False)
+    for layer in (x for x in lora_layers(wrapped) if type(x) is Linear and x.weight.is_cpu):
+        for name, down in layer.lora_A.items():
+            up = layer.lora_B[name].weight.detach().float() * layer.scaling[name]
+            MERGED[layer.weight] = down.weight.detach().float(), up
     model = wrapped.merge_and_unload(safe_merge=True)
     head, table = model.get_output_embeddings(), model.get_input_embeddings()
     if head is not None and head.weight is not table.weight:

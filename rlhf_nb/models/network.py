@@ -25,6 +25,7 @@ _PACKS = {
     *("qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"),
 }
 _SPLITS = {*_PACKS, "bloom"}
+_HALVED_UP_TO = 1e9  # weights. Their float16 copy adds half to the model's memory
 
 
 class Network(nn.Module):
@@ -47,10 +48,11 @@ class Network(nn.Module):
         self.splits &= not getattr(config, "use_bidirectional_attention", False)
         if self.splits and config.model_type in _PACKS:
             attention.install(model)
-        if self.device.type == "cpu" and dtype == torch.float32:
+        if lean := self.device.type == "cpu" and dtype == torch.float32:
             make_lean(model)
+        self.halves = lean and sum(w.numel() for w in model.parameters()) <= _HALVED_UP_TO
         self.caches: bool | None = True if self.splits else None  # found out when it first decodes
-        self.pass_tokens = 640 if self.device.type == "cpu" else 2048
+        self.pass_tokens = 1280 if self.device.type == "cpu" else 2048
         self.trunk_owner = object()  # shared by the models whose lower blocks are the same
         self.frozen_blocks: int | None = None  # set where only the blocks above these train
         for module in model.modules():  # checkpointing acts only on a block marked as training

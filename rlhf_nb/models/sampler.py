@@ -11,7 +11,6 @@ from rlhf_nb.maths import draw, next_token_logprobs
 from rlhf_nb.models.fast.decoder import start_decoding, start_generating
 from rlhf_nb.models.fast.head import WithHead
 from rlhf_nb.models.fast.layout import distinct
-from rlhf_nb.models.fast.long_decoder import LongDecoder
 from rlhf_nb.models.fast.tree_decoder import PromptMemory
 from rlhf_nb.models.samples import Sample, Sampling, TrunkStates
 from rlhf_nb.models.value import Guide
@@ -34,7 +33,6 @@ def sample_batch(
 ) -> list[Sample]:
     """Draw one reply per row. A finished row leaves the batch, so it costs nothing more."""
     decoder = start_generating(model, prompts, sampling.max_new_tokens, memory)
-    head = decoder.head if isinstance(decoder, LongDecoder) else model.logits
     advisers = [start_decoding(net, prompts) for net in guide.models] if guide else []
     ids: list[list[int]] = [[] for _ in rows]
     logprobs, unguided = torch.zeros_like(uniforms), torch.zeros_like(uniforms)
@@ -55,7 +53,8 @@ def sample_batch(
 
     for t in range(sampling.max_new_tokens):
         kept, back = distinct(hidden := decoder.hidden)
-        logits = head(hidden) if len(kept) == len(back) else head(hidden[kept])[back]
+        repeats = len(kept) < len(back)
+        logits = model.logits(hidden[kept])[back] if repeats else model.logits(hidden)
         steered = guide.steer(logits, advisers) if guide else logits
         tokens = torch.empty(len(alive), dtype=torch.long, device=model.device)
         for start in range(0, len(alive), at_once):

@@ -73,7 +73,7 @@ class Run:
         self.goes_on, self.push_to = resume, push_to  # `goes_on`: work that is on disk counts
         self.before_training: Callable[[], None] = lambda: None
         self.started = time.perf_counter()
-        self._stages: dict[str, dict[str, bool]] = {}
+        self._stages: dict[str, bool] = {}  # whether each is a main one
         self._history: list[dict[str, Any]] = []
         self._result: dict[str, Any] = {}  # what it has already finished with
         self._failed_push: InputError | None = None
@@ -130,20 +130,19 @@ class Run:
         eval_every: int | None = None,
         minutes: float | None = None,
         main: bool = True,
-        keep_all: bool = False,
         **state: Any,
     ) -> "Stage":
         """Begin a stretch of training, or go on with it if it was stopped or the run resumes.
 
         It ends early after `minutes`. `state` is whatever else must survive an interruption. A
-        finished run can extend a `main` stage, and has every checkpoint of one that is `keep_all`.
+        finished run can extend a `main` stage.
         """
         from rlhf_nb.training.stage import Stage  # not before: it imports torch
 
         self.before_training()
         if not self.goes_on:
             self.write(lambda: self._clear_if_finished(name))
-        self._stages[name] = {"main": main, "keep_all": keep_all}
+        self._stages[name] = main
         stage = Stage(
             self,
             name,
@@ -153,7 +152,6 @@ class Run:
             eval_every,
             minutes,
             main,
-            keep_all,
             state,
         )
         if stage.step < stage.steps:  # until now, a finished run was still as it finished
@@ -250,9 +248,9 @@ class Run:
             records = sorted(self.folder.glob("training/*.json"))
             digests = [read_json(path)["weights_sha256"] for path in records]
             self.tracker.close()
-            for name, how in self._stages.items():
-                keep_all = how["keep_all"] or (how["main"] and self.plain_checkpoints)
-                thin_out(self.folder / "checkpoints" / name, main=how["main"], keep_all=keep_all)
+            for name, main in self._stages.items():
+                keep_all = main and self.plain_checkpoints
+                thin_out(self.folder / "checkpoints" / name, main=main, keep_all=keep_all)
             facts = read_json(self.folder / "run.json")
             if meant := " and ".join(facts.get("accepted_changes", ())):
                 notices.warn(

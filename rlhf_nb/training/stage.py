@@ -75,7 +75,6 @@ class Stage:
     eval_every: int | None
     minutes: float | None
     main: bool
-    keep_all: bool
     state: dict[str, Any]
 
     def __post_init__(self) -> None:
@@ -143,7 +142,7 @@ class Stage:
         `evaluate` returns at least `reward`. It runs first, last and every `eval_every` steps.
         """
         every, interval = self.eval_every if evaluate else None, self.run.save_every
-        if not (self.main or self.keep_all):
+        if not self.main:
             interval = max(interval, self.steps // 20)  # a stage on the way may be far longer
         if evaluate and every:  # the first, or one that failed after its step was saved
             due = self.step == self.steps or self.step % every == 0
@@ -295,13 +294,13 @@ class Stage:
             cast(Any, self.optimiser.model).save(draft)
 
     def _save(self) -> None:
-        run, keep_all = self.run, self.main or self.keep_all
+        run = self.run
         push = run.push_to and run.push_checkpoints and self.main
         publish = cast(Any, self.optimiser.model).save if push or run.plain_checkpoints else None
         parts = self.optimiser.weights, self._states(self.state), self.progress()
         run.trains_on(filter(None, self._streamed))
         self._streamed.clear()
-        run.write(lambda: save_checkpoint(self.folder, self.step, *parts, publish, keep_all))
+        run.write(lambda: save_checkpoint(self.folder, self.step, *parts, publish, self.main))
         if push:
             run.push(f"checkpoints/{self.name}/step-{self.step}")
 

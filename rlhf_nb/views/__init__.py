@@ -5,7 +5,7 @@ from typing import Any
 
 from IPython.display import Markdown
 
-from rlhf_nb.views.tables import Table, headline_table, replies_table, verdicts_table
+from rlhf_nb.views.tables import Table, headline_table, replies_table, verdicts_table, with_interval
 
 
 def show_source(code: Any) -> Markdown:

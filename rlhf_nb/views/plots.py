@@ -24,7 +24,7 @@ _TITLES = {
     "good": "Good replies",
     "fact": "Gives the fact",
     "misfit": "Does not fit the news",
-    "reward": "Training reward",
+    "reward": "Reward that training sees",
     "chosen_shift": "Chosen: log π − log π_ref",
     "rejected_shift": "Rejected: log π − log π_ref",
     "clip_fraction": "Share of tokens clipped",

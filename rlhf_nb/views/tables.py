@@ -59,11 +59,18 @@ class Table:
         )
 
 
+def with_interval(found: Sequence[float], sign: str = "") -> str:
+    """A mean and the two ends of its interval, as text. `sign` is "+" for a difference."""
+    if math.isnan(found[0]):
+        return "no score"
+    mean, low, high = (f"{number:{sign}.2f}" for number in found)
+    return f"{mean} (too few cases)" if math.isnan(found[1]) else f"{mean} ({low} to {high})"
+
+
 def headline_table(headline: Mapping[str, Any]) -> Table:
     stored = (headline["before"], headline["after"], *headline["gain_ci95"])
     before, after, low, high = (math.nan if value is None else value for value in stored)
-    span = "too few cases" if math.isnan(low) else f"{low:+.2f} to {high:+.2f}"
-    gain = "no score" if math.isnan(after - before) else f"{after - before:+.2f} ({span})"
+    gain = with_interval((after - before, low, high), "+")
     row = {"held out": headline["name"], "before": before, "after": after}
     kind = "gain" if headline.get("independent", True) else "change"
     return Table([row | {f"{kind} (95% interval)": gain, "cases": headline["cases"]}])

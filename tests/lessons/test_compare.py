@@ -32,7 +32,7 @@ def defined(function, **names):
     return names[function]
 
 
-@pytest.mark.parametrize(("power", "tries"), [(1.7, 1), (1, 2), (3, 2)])
+@pytest.mark.parametrize(("power", "tries"), [(1.25, 1), (1, 2), (3, 2)])
 def test_the_search_learns_how_fast_kl_grows(power, tries):
     points = searched(lambda scale: 4 * scale**power)
     assert len(points) == 1 + tries and list(points) == sorted(points)

@@ -172,7 +172,7 @@ def test_checkpointing_recomputes_blocks_and_changes_no_gradient(load, nudge, ro
     calls, gradients = [], []
     for on in (False, True):
         model = nudge(load(kind, activation_checkpointing=on).with_lora(2, 4))
-        layer = next(m for m in model.blocks[-1].modules() if isinstance(m, torch.nn.Linear))
+        layer = next(m for m in model.blocks[-1].modules() if "Norm" in type(m).__name__)
         loss = model.logprobs(model.encode(rows)).mean()
         with inputs_of(layer) as seen:
             loss.backward()

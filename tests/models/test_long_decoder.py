@@ -63,11 +63,31 @@ def test_a_reply_does_not_depend_on_its_batch(published):
 @pytest.mark.skipif(not products._HALVES, reason="this CPU has no float16 product")
 def test_weights_are_halved_only_where_that_rounds_nothing_and_never_go_stale(published):
     exact, fine = (published("llama", bits).blocks[0] for bits in (torch.bfloat16, torch.float32))
-    assert products._halved([fine.mlp.up_proj]) is None
-    assert products._halved([layer := exact.mlp.up_proj]) is not None
-    layer.weight.mul_(2)
+    assert products.halved([fine.mlp.up_proj]) is None
+    assert products.halved([layer := exact.mlp.up_proj]) is not None
     rows = torch.randn(3, layer.in_features)
-    torch.testing.assert_close(products.joined(layer, halve=True)(rows), layer(rows))
+    for edited in (layer.weight, layer.weight.data):
+        edited.mul_(2)
+        torch.testing.assert_close(products.joined(layer, halve=True)(rows), layer(rows))
+
+
+@pytest.mark.parametrize("copy", COPIES)
+@pytest.mark.parametrize("tokens", [8, 64])
+def test_a_merged_adapter_is_decoded_from_halved_weights_too(
+    published, nudge, plain_logprobs, tmp_path, copy, tokens
+):
+    published("llama").save(tmp_path / "base")
+    base = LanguageModel.load(tmp_path / "base", Loading("float32"))
+    nudge(base.with_lora(2, 4, ["q_proj", "v_proj", "down_proj"])).save(tmp_path / "adapter")
+    start = LanguageModel.load(tmp_path / "adapter", Loading("float32"))
+    layer = start.blocks[0].mlp.down_proj
+    assert not layer.weight.allclose(base.blocks[0].mlp.down_proj.weight, atol=1e-3)
+    assert (products.halved([layer]) is not None) == products._HALVES
+    model = nudge(COPIES[copy](start), 1)
+    samples = model.sample(PROMPTS, replace(LONG, max_new_tokens=tokens), 3, seed=0)
+    drawn = samples.pad([sample.logprobs for sample in samples])
+    for other in (plain_logprobs(model.transformer, samples), model.logprobs(samples)):
+        torch.testing.assert_close(drawn, other, atol=1e-4, rtol=1e-4)
 
 
 def test_short_replies_sliding_windows_and_long_shared_prompts_keep_the_tree(load):

@@ -113,8 +113,8 @@ class Sight:
         mask = torch.full((*self.queries.shape, width), -torch.inf, dtype=dtype)
         mask.scatter_(2, columns.view_as(seen), 0)
         tiles, order = [], []
-        for size in (counts // 128).unique():
-            alike = counts // 128 == size
+        for size in (counts // 64).unique():
+            alike = counts // 64 == size
             width = int(counts[alike].max())
             rows = mask[alike, None, :, :width].to(device).repeat_interleave(repeats, dim=2)
             order.append(self.queries[alike].flatten())

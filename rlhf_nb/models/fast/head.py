@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rlhf_nb.errors import InputError, explained
 from rlhf_nb.models.fast.layout import distinct
+from rlhf_nb.models.fast.products import halved, joined
 from rlhf_nb.models.network import Network
 
 
@@ -55,6 +56,9 @@ class WithHead(Network):
 
     def logits(self, hidden: Float[Tensor, "token hidden"]) -> Float[Tensor, "token vocab"]:
         head, rows = self.transformer.get_output_embeddings(), len(hidden)
+        if self.halves and self._plain_head and not hidden.requires_grad:
+            if halved([head]) is not None:
+                return joined(head, halve=True)(hidden)
         few = hidden.is_cpu and rows < 64 and self.dtype == torch.float32
         if few and self._plain_head and head.weight.is_contiguous() and head.bias is None:
             # As quick as `store_by_columns` is, if the rows fill the CPU's vectors.

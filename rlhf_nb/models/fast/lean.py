@@ -4,7 +4,9 @@ They act in float32 on a CPU, where a small model spends a third of its time bet
 Anywhere else they hand over to the layer that they extend.
 """
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,10 +16,11 @@ from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP, LlamaRMSNorm
 
 from rlhf_nb.models.fast.attention import Sight
+from rlhf_nb.models.fast.gradients import Gate, Normalise
+from rlhf_nb.models.fast.products import Product, joined, through
 
-AVX2 = bool(torch.cpu.get_capabilities().get("avx2"))
-_ONEDNN = AVX2 and torch.backends.mkldnn.is_available()
 _SMALL = 120_000_000  # weights, which take half a gigabyte in float32
+_PRODUCTS: ContextVar[dict[nn.Module, Product] | None] = ContextVar("products", default=None)
 
 
 def make_lean(model: nn.Module) -> None:
@@ -29,30 +32,44 @@ def _suits(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
-def through(layer: nn.Module, rows: Tensor) -> Tensor:
-    """`layer(rows)`. For a few rows, as in decoding, oneDNN's product is quicker than the usual."""
-    if _ONEDNN and len(rows) <= 32 and type(layer) is nn.Linear and not torch.is_grad_enabled():
-        if not (layer._forward_hooks or layer._forward_pre_hooks):
-            product = torch.ops.mkldnn._linear_pointwise.default
-            return product(rows, layer.weight, layer.bias, "none", [], "")
-    return layer(rows)
+@contextmanager
+def halving(products: dict[nn.Module, Product] | None) -> Iterator[None]:
+    """For a step of decoding: halve Llama's weights, and keep its `products` for the next step."""
+    token = _PRODUCTS.set(products)
+    try:
+        yield
+    finally:
+        _PRODUCTS.reset(token)
+
+
+def _times(rows: Tensor, *layers: nn.Module) -> Tensor:
+    if (kept := _PRODUCTS.get()) is None:
+        return joined(*layers)(rows)
+    if layers[0] not in kept:
+        kept[layers[0]] = joined(*layers, halve=True)
+    return kept[layers[0]](rows)
 
 
 class _RMSNorm(LlamaRMSNorm):
     def forward(self, hidden_states: Tensor) -> Tensor:
         if not _suits(hidden_states):
             return super().forward(hidden_states)
-        return F.rms_norm(hidden_states, self.weight.shape, self.weight, self.variance_epsilon)
+        if hidden_states.shape[:-1].numel() <= 32:  # for few rows, few operations are quickest
+            return F.rms_norm(hidden_states, self.weight.shape, self.weight, self.variance_epsilon)
+        return Normalise.apply(hidden_states, self.variance_epsilon) * self.weight
 
 
 class _MLP(LlamaMLP):
     def forward(self, x: Tensor) -> Any:
-        if not _suits(x):
+        if not _suits(x) or self.config.hidden_act != "silu":
             return super().forward(x)
-        rows = x.flatten(0, -2)
-        gate, up = self.act_fn(through(self.gate_proj, rows)), through(self.up_proj, rows)
-        gated = gate * up if torch.is_grad_enabled() else gate.mul_(up)
-        return through(self.down_proj, gated).view_as(x)
+        both = _times(x.flatten(0, -2), self.gate_proj, self.up_proj)
+        if both.requires_grad:
+            gated = Gate.apply(both)
+        else:
+            gate, up = both.chunk(2, dim=1)
+            gated = gate.sigmoid().mul_(gate).mul_(up)  # rounded as in `Gate`
+        return _times(gated, self.down_proj).view_as(x)
 
 
 class _Attention(LlamaAttention):
@@ -60,17 +77,17 @@ class _Attention(LlamaAttention):
         sight: Sight | None = options.get("sight")
         if sight is None or not _suits(hidden_states):
             return super().forward(hidden_states, *args, **options)
-        rows, width = hidden_states[0], self.head_dim
+        rows, width = hidden_states.squeeze(0), self.head_dim
         if sight.rotation is None:  # the same in every block
             cos, sin = (each[0, :, None] for each in options["position_embeddings"])
             sight.rotation = cos, torch.cat([-sin[..., : width // 2], sin[..., width // 2 :]], -1)
-        value = through(self.v_proj, rows).view(len(rows), -1, width)
-        both = torch.cat([through(self.q_proj, rows), through(self.k_proj, rows)], dim=1)
-        both, (cos, sin) = both.view(len(rows), -1, width), sight.rotation
+        every = _times(rows, self.q_proj, self.k_proj, self.v_proj).view(len(rows), -1, width)
+        heads, (cos, sin) = self.config.num_key_value_heads, sight.rotation
+        both, value = every.split([every.shape[1] - heads, heads], dim=1)
         both = (both * cos).addcmul_(both.roll(width // 2, -1), sin)
-        query, key = both.split([both.shape[1] - value.shape[1], value.shape[1]], dim=1)
+        query, key = both.split([both.shape[1] - heads, heads], dim=1)
         got = sight.attend(self.layer_idx, query, key, value, self.scaling)
-        return through(self.o_proj, got.flatten(1))[None], None
+        return _times(got.flatten(1), self.o_proj)[None], None
 
 
 class _Adapted:
@@ -113,9 +130,13 @@ with suppress(Exception):  # without a bitsandbytes that works
     class Linear4bit(bnb.nn.Linear4bit):
         """One that also holds its rounded weights in float32. See `keep_unpacked`."""
 
+        @property
+        def matrix(self: Any) -> Tensor | None:
+            return self.unpacked if self.weight.data_ptr() == self.unpacked_from else None
+
         def forward(self: Any, x: Tensor) -> Any:
-            if _suits(x) and self.weight.data_ptr() == self.unpacked_from:
-                return F.linear(x, self.unpacked, self.bias)
+            if _suits(x) and self.matrix is not None:
+                return F.linear(x, self.matrix, self.bias)
             return super().forward(x)
 
 

@@ -18,7 +18,6 @@ from rlhf_nb.models.network import Network
 
 _LONG = 64  # tokens
 _SHELF = 16  # sequences that attend in one call
-_HALVED_UP_TO = 1e9  # weights. Their float16 copy adds half to the model's memory
 
 
 def suits(net: Network, prompts: Sequence[list[int]], room: int) -> bool:
@@ -76,9 +75,7 @@ class LongDecoder:
         self.alive, self.tap, self.lengths = start.alive, start.tap, start.lengths.clone()
         by_length = start.lengths.argsort(stable=True).split(_SHELF)
         self.shelves = [_Shelf(start, members.tolist(), room) for members in by_length]
-        halve = sum(weight.numel() for weight in self.net.parameters()) <= _HALVED_UP_TO
-        self.head = joined(self.net.transformer.get_output_embeddings(), halve=halve)
-        self.blocks = [self._parts(block, halve) for block in self.net.blocks]
+        self.blocks = [self._parts(block, self.net.halves) for block in self.net.blocks]
 
     @staticmethod
     def _parts(block: Any, halve: bool) -> tuple[Any, ...]:

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlhf_nb.models.fast.attention import Sight, Store
 from rlhf_nb.models.fast.layout import distinct, in_one_row, packed
+from rlhf_nb.models.fast.lean import halving
+from rlhf_nb.models.fast.products import Product
 from rlhf_nb.models.network import Network, inputs_of
 
 _GROUP = 16  # tokens that attend together, if they follow the same prompt
+_FEW = 256  # tokens in a pass. With more, float32 weights are as quick as halved ones
 _USUAL_REPLY = 20  # tokens; the store grows if replies are longer
 _USUAL_TOP = 4  # blocks of a frozen model that are not remembered, since a copy may train them
 
@@ -76,6 +79,7 @@ class TreeDecoder:
         self.tap = net.blocks[net.frozen_blocks] if keep_trunk and net.frozen_blocks else None
         self.alive = list(range(len(prompts)))
         self.trunk: dict[int, list[Tensor]] = {}
+        self._products: dict[nn.Module, Product] = {}
         self.lengths = torch.tensor([len(prompt) for prompt in prompts])
         self.paths, self._hidden = self._start(prompts, memory)
         self.prompt_ends = self.paths[:, -1]
@@ -120,7 +124,8 @@ class TreeDecoder:
         positions = self.lengths[rows] - (torch.arange(len(rows)) < staying).long()
         sight = Sight(paths, _groups(self.prompt_ends[rows].tolist(), k), self.store)
         inputs = in_one_row(torch.cat([tokens, candidates.flatten()]), positions, sight)
-        with inputs_of(self.tap) as seen:
+        few = self.net.halves and len(rows) <= _FEW
+        with inputs_of(self.tap) as seen, halving(self._products if few else None):
             hidden = self.net.forward_backbone(**inputs)[0]
         if staying:
             self.store.size += staying

@@ -27,8 +27,8 @@ class Compare(Rehearsing, Resumable, Building):
     """The rate of fine-tuning on the best samples, which takes as many updates as DPO."""
     best_of: Annotated[list[Count], Field(min_length=1)] = [2, 4, 16]
     """The values of N. The methods are compared at the largest of their KLs that all reach."""
-    kl_tolerance: Weight = 0.1
-    """How near to that KL a method must come, in nats."""
+    kl_tolerance: Weight = 0.15
+    """How near to that KL a method must come, in nats. 200 replies measure it no better."""
     kl_tries: Count = 3
     """The most points that are measured in the search for it, for each method."""
     judge_model: Name | None = None

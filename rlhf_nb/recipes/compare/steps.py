@@ -171,8 +171,8 @@ def search(
 
 
 def _next_scale(scale: float, kl: float, end_kl: float, target: float) -> float:
-    """KL grows about as a power of the scale: 1.7 at first, and then what the last try showed."""
-    power = 1.7 if scale == 1 else math.log(kl / end_kl) / math.log(scale)
+    """KL grows about as a power of the scale: 1.25 at first, and then what the last try showed."""
+    power = 1.25 if scale == 1 else math.log(kl / end_kl) / math.log(scale)
     return float(scale * (target / kl) ** (1 / max(power, 1)))
 
 
@@ -192,12 +192,6 @@ def frontier_rows(start: Verdict, paths: Mapping[str, Points]) -> list[dict[str,
             row |= {"gold_gain_ci95": list(gained[1:]), "kl_is_upper_bound": bound}
             rows.append(row | {"kl_ci95": list(interval(point.scores["kl"], point.cases)[1:])})
     return rows
-
-
-def with_interval(found: Sequence[float], sign: str = "") -> str:
-    """A mean and the two ends of its interval, as text. `sign` is "+" for a difference."""
-    mean, low, high = (f"{number:{sign}.2f}" for number in found)
-    return f"{mean} (too few cases)" if math.isnan(found[1]) else f"{mean} ({low} to {high})"
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from rlhf_nb.maths import group_advantages, mean_interval
-from rlhf_nb.views import Table
+from rlhf_nb.methods.batches import silent
+from rlhf_nb.views import Table, with_interval
 
 Point = dict[str, float]
 TOTALS = torch.arange(4, 20, 2)  # the prompts of the digit task
@@ -69,7 +70,7 @@ def dynamic_sampling(sample: Callable[[], Groups], most: int = 8) -> tuple[Group
     kept: list[Groups] = []
     while len(kept) < most and sum(len(part.scores) for part in kept) < GROUPS:
         groups = sample()
-        differ = groups.scores.amax(dim=1) > groups.scores.amin(dim=1)
+        differ = ~silent(groups.scores)
         kept.append(Groups(*(field[differ] for field in groups)))
     return Groups(*(torch.cat(field)[:GROUPS] for field in zip(*kept, strict=True))), len(kept)
 
@@ -143,7 +144,6 @@ def against_first(points: Mapping[str, Sequence[Point]], *keys: str, paired: str
             row["replies"] = round(row["replies"])
         if seeds is not first:
             gaps = [a[paired] - b[paired] for a, b in zip(seeds, first, strict=True)]
-            text = "{:+z.2f} ({:+z.2f} to {:+z.2f})".format(*mean_interval(gaps))
-            row[f"difference in {paired} (95% interval)"] = text
+            row[f"difference in {paired} (95% interval)"] = with_interval(mean_interval(gaps), "+z")
         rows[name] = row
     return Table.named(rows)

@@ -59,8 +59,7 @@ def model_annotator(model: LanguageModel) -> Reward:
             {"prompt": examples + form.format(original, guess), "reply": f" {rewrite}\n"}
             for original, guess, rewrite in distinct
         ]
-        totals = torch.cat([likelihood(rows[i : i + 20]) for i in range(0, len(rows), 20)])
-        return totals[[distinct.index(each) for each in asked]]
+        return likelihood(rows)[[distinct.index(each) for each in asked]]
 
     return Reward(score, "the rewrite's log-probability", [model.source])
 
