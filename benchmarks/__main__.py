@@ -21,9 +21,13 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=3, help="timed runs of each side, from 3")
     parser.add_argument("--tiny", action="store_true", help="tiny models, to try the code only")
     parser.add_argument("--no-growth", action="store_true", help="skip ten times the pairs")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="of both sides")
     args = parser.parse_args()
     if unknown := [name for name in args.cases if name not in TARGETS]:
         parser.error(f"there is no case {unknown[0]!r}: choose from {', '.join(TARGETS)}")
+    able = [name for name in TARGETS if args.device == "cpu" or not name.startswith("llama:")]
+    if not {*args.cases} <= {*able}:
+        parser.error("the llama cases run on a CPU only")
     if args.repeats < 3:
         parser.error("--repeats must be at least 3")
     try:
@@ -31,13 +35,13 @@ def main() -> int:
     except (OSError, ValueError) as error:
         parser.error(f"cannot add results to {args.json}: {error}")
 
-    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # these are CPU benchmarks
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    os.environ["CUDA_VISIBLE_DEVICES"] = first if args.device == "cuda" else "-1"
     failed = []
-    for name in args.cases or TARGETS:
+    for name in args.cases or able:
+        growth = name == "relabel" and not args.no_growth
         try:
-            result = compare(
-                name, args.tiny, args.repeats, name == "relabel" and not args.no_growth
-            )
+            result = compare(name, args.tiny, args.repeats, growth, args.device)
         except Exception as error:  # the other cases are still worth having
             told = isinstance(error, InputError)  # such as what to install
             print(f"{name}: {error}" if told else traceback.format_exc(), file=sys.stderr)
@@ -60,6 +64,11 @@ def _merge(path: Path | None, new: dict[str, Any]) -> None:
 
 
 def _summary(name: str, r: dict[str, Any]) -> str:
+    if "gpu" in r:
+        return (
+            f"{name}: ours {r['ours_s']:.3f} s, peer {r['peer_s']:.3f} s, ratio {r['ratio']:.2f}, "
+            f"{r['peak_mb']:.0f} MB on {r['gpu']}"
+        )
     must = f"must {r['must']:g}, " if r["must"] else ""
     text = (
         f"{name}: ours {r['ours_s']:.2f} s, peer {r['peer_s']:.2f} s, ratio {r['ratio']:.2f} "

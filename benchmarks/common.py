@@ -27,6 +27,13 @@ DESK = ROOT / "data" / "support_desk.jsonl"
 HH = PUBLIC / "preference" / "hh_helpful_base_test.jsonl"
 
 
+def now() -> float:
+    """The time, once a GPU has done what it was given."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 @dataclass
 class Side:
     """A loaded model and its work. Only `run` is timed, and it returns its count of real tokens."""
@@ -36,7 +43,7 @@ class Side:
     tool: str = "rlhf_nb"
     data: str = DESK.name
     slack: float = 0.0  # the share by which the token counts may differ, where chance sets them
-    clock: Callable[[], float] = time.perf_counter
+    clock: Callable[[], float] = now
     tenfold: Callable[[], int] | None = None  # `run` on ten times the rows
     counted: bool = True  # whether to count its operations, which is too slow on long replies
 
@@ -46,6 +53,7 @@ class Setup:
     tiny: bool
     scratch: Path  # ours loads first, and may leave a model here for the peer
     batch: int = 0  # the number after the colon in a case's name
+    device: str = "cpu"
     full_size: str = "HuggingFaceTB/SmolLM2-135M"
     tiny_size: str = "tiny:llama"
     template: str = "plain"
@@ -65,7 +73,12 @@ class Setup:
         """The same model, as transformers loads it."""
         hf.logging.set_verbosity_error()
         hf.logging.disable_progress_bar()
-        return auto.from_pretrained(fetch(self.model), dtype=torch.float32, **config)
+        model = auto.from_pretrained(fetch(self.model), dtype=torch.float32, **config)
+        return model.to(self.device)
+
+    def micro_batch(self, on_cpu: int) -> int | None:
+        """Ours. On a GPU, each side reads a whole batch at once."""
+        return on_cpu if self.device == "cpu" else None
 
     def codec(self, max_length: int) -> Codec:
         """For giving a peer the ids that ours makes for itself."""
@@ -74,8 +87,9 @@ class Setup:
     def trainer_settings(self, batch_size: int, parts: int = 1) -> dict[str, Any]:
         """TRL defaults to bfloat16 and to recomputing activations, which would slow it here.
 
-        A step reads `batch_size` rows, in `parts` micro-batches.
+        A step reads `batch_size` rows, on a CPU in `parts` micro-batches.
         """
+        parts = parts if self.device == "cpu" else 1
         return {
             "output_dir": str(self.scratch / "trainer"),
             "per_device_train_batch_size": batch_size // parts,
@@ -83,7 +97,7 @@ class Setup:
             "learning_rate": 1e-5,
             "lr_scheduler_type": "constant",
             "optim": "adamw_torch_fused",
-            "use_cpu": True,
+            "use_cpu": self.device == "cpu",
             "bf16": False,
             "gradient_checkpointing": False,  # the name that both versions of TRL obey
             "dataloader_pin_memory": False,
@@ -118,10 +132,10 @@ class StepClock(hf.TrainerCallback):
     seconds = 0.0
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self.began = time.perf_counter()
+        self.began = now()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.seconds += time.perf_counter() - self.began
+        self.seconds += now() - self.began
 
     @classmethod
     def of(cls, trainer: Any) -> Callable[[], float]:
@@ -149,7 +163,7 @@ def as_if_trained(model: nn.Module) -> Tensor:
     weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
     for name, weight in weights.items():
         start = 0 if ".lora_" in name else weight
-        weight.copy_(start + 0.01 * noise(name, weight.shape))
+        weight.copy_(start + 0.01 * noise(name, weight.shape).to(weight.device))
     return torch.tensor(sum(weight.numel() for weight in weights.values()))
 
 
@@ -160,11 +174,12 @@ def gradient_norms(model: nn.Module) -> Tensor:
     return norms
 
 
-def padded(sequences: list[list[int]], pad: int, side: str) -> dict[str, Tensor]:
+def padded(sequences: list[list[int]], pad: int, side: str, device: str) -> dict[str, Tensor]:
     ids = [torch.tensor(sequence) for sequence in sequences]
+    ones = [torch.ones_like(row) for row in ids]
     return {
-        "input_ids": pad_sequence(ids, True, pad, side),
-        "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], True, 0, side),
+        "input_ids": pad_sequence(ids, True, pad, side).to(device),
+        "attention_mask": pad_sequence(ones, True, 0, side).to(device),
     }
 
 

@@ -32,7 +32,7 @@ def largest_difference(ours: Numbers, peer: Numbers) -> float:
     return largest
 
 
-def compare(case: str, tiny: bool, repeats: int, growth: bool) -> dict[str, Any]:
+def compare(case: str, tiny: bool, repeats: int, growth: bool, device: str) -> dict[str, Any]:
     """Each side has a process to itself, so neither inherits the other's memory or imports."""
     spawn = multiprocessing.get_context("spawn")
     with (
@@ -45,7 +45,7 @@ def compare(case: str, tiny: bool, repeats: int, growth: bool) -> dict[str, Any]
         def ask(side: str, job: str, *arguments: Any) -> Any:
             return workers[side].submit(_do, job, *arguments).result()
 
-        facts = {side: ask(side, "load", case, side, tiny, Path(scratch)) for side in workers}
+        facts = {s: ask(s, "load", case, s, tiny, Path(scratch), device) for s in workers}
         difference = largest_difference(ask("ours", "check"), ask("peer", "check"))
         runs: dict[str, list[dict[str, float]]] = {side: [] for side in workers}
         rates = []

@@ -3,7 +3,6 @@
 import importlib
 import platform
 import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,17 +11,23 @@ import psutil
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.common import Setup, Side
+from benchmarks.common import Setup, Side, now
+from rlhf_nb.models.hardware import choose_device
+from rlhf_nb.training import processes
 
 _side: Side
+_device: str
 
 
-def load(case: str, side: str, tiny: bool, scratch: Path) -> dict[str, Any]:
-    global _side
+def load(case: str, side: str, tiny: bool, scratch: Path, device: str) -> dict[str, Any]:
+    global _side, _device
+    processes.DEVICE.wanted = _device = device
+    choose_device()  # which refuses a GPU that is missing or does not work
     torch.set_flush_denormal(True)  # as the lessons do
     module, _, batch = case.partition(":")
     build = getattr(importlib.import_module(f"benchmarks.cases.{module}"), side)
-    _side = build(Setup(tiny, scratch, int(batch or 0)))
+    _side = build(Setup(tiny, scratch, int(batch or 0), device))
+    gpu = {"gpu": torch.cuda.get_device_name()} if device == "cuda" else {}
     return {
         "tool": _side.tool,
         "slack": _side.slack,
@@ -31,7 +36,7 @@ def load(case: str, side: str, tiny: bool, scratch: Path) -> dict[str, Any]:
         "precision": "float32",
         "threads": torch.get_num_threads(),
         "cpu": torch.cpu.get_capabilities().get("cpu_name") or platform.machine(),
-    }
+    } | gpu
 
 
 def check() -> dict[str, list[float]]:
@@ -45,7 +50,7 @@ def time_run(number: int) -> dict[str, float]:
 
 def operations() -> int | None:
     """The arithmetic of a run's matrix products. Counting is slow, so this run is not timed."""
-    if not _side.counted:
+    if not _side.counted or _device == "cuda":
         return None
     torch.manual_seed(0)
     uncounted = {
@@ -74,17 +79,17 @@ def growth() -> dict[str, Any]:
 
 def matmul_gflops() -> float:
     """The rate sustained over a second of multiplying 1024-square matrices."""
-    a, b = torch.randn(2, 1024, 1024)
+    a, b = torch.randn(2, 1024, 1024, device=_device)
     out = a @ b
-    start, products = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - start) < 1:
+    start, products = now(), 0
+    while (seconds := now() - start) < 1:
         torch.mm(a, b, out=out)
         products += 1
     return products * 2 * 1024**3 / seconds / 1e9
 
 
 def _measure(run: Callable[[], int], clock: Callable[[], float]) -> dict[str, float]:
-    """Memory is polled, since the system's own high-water mark would include loading."""
+    """A CPU's memory is polled, since the system's own high-water mark would include loading."""
     process, done = psutil.Process(), threading.Event()
     resident = [process.memory_info().rss]
 
@@ -92,11 +97,15 @@ def _measure(run: Callable[[], int], clock: Callable[[], float]) -> dict[str, fl
         while not done.wait(0.02):
             resident.append(process.memory_info().rss)
 
-    threading.Thread(target=poll, daemon=True).start()
+    if _device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        threading.Thread(target=poll, daemon=True).start()
     try:
         start = clock()
         tokens = run()
         seconds = clock() - start
     finally:
         done.set()
-    return {"seconds": seconds, "tokens": tokens, "peak_mb": max(resident) / 1e6}
+    peak = torch.cuda.max_memory_allocated() if _device == "cuda" else max(resident)
+    return {"seconds": seconds, "tokens": tokens, "peak_mb": peak / 1e6}

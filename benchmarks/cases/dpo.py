@@ -37,14 +37,14 @@ def _rows() -> list[Row]:
 
 def _per_token(totals: Tensor, mask: Tensor) -> Tensor:
     """Rounding adds up along a reply, and the check's tolerance is meant for one token."""
-    return totals * len(mask) / mask.sum()
+    return totals.cpu() * len(mask) / mask.sum().cpu()
 
 
 def ours(setup: Setup) -> Side:
     reference, rows = replace(setup, template="dialogue").ours(MAX_LENGTH), _rows()
     policy = reference.with_lora(RANK, ALPHA)
     trainable = as_if_trained(policy.model)
-    optimiser = Optimiser(policy, 1e-5, max_grad_norm=1.0, micro_batch_size=2)
+    optimiser = Optimiser(policy, 1e-5, max_grad_norm=1.0, micro_batch_size=setup.micro_batch(2))
 
     def check() -> dict[str, Tensor]:
         both, dry = reference.encode_pairs(rows[:CHECKED]), DryRun(policy)
@@ -93,7 +93,7 @@ def peer(setup: Setup) -> Side:
     trainable = as_if_trained(trainer.model)
 
     def check() -> dict[str, Tensor]:
-        inputs = trainer.data_collator(examples[:CHECKED])
+        inputs = trainer._prepare_inputs(trainer.data_collator(examples[:CHECKED]))
         loss = trainer.compute_loss(trainer.model.train(), inputs)
         loss.backward()
         logged, mask = trainer._metrics["train"], inputs["completion_mask"]

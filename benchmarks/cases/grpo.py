@@ -54,7 +54,8 @@ def our_side(setup: Setup, work: Work) -> Side:
     reference = setup.chat().ours(work.max_length, Endless)
     policy, rows, reward = reference.with_lora(RANK, ALPHA), work.rows, work.reward()
     trainable = as_if_trained(policy.model)
-    optimiser = Optimiser(policy, 1e-5, max_grad_norm=1.0, micro_batch_size=work.micro_batch)
+    at_once = setup.micro_batch(work.micro_batch)
+    optimiser = Optimiser(policy, 1e-5, max_grad_norm=1.0, micro_batch_size=at_once)
     config = GRPOConfig(Sampling(work.new), len(work.written))
 
     def check() -> dict[str, Tensor]:
@@ -117,7 +118,7 @@ def peer_side(setup: Setup, work: Work) -> Side:
         with patch.object(trainer, "_generate_single_turn", return_value=fixed):
             inputs = trainer._generate_and_score_completions(examples[:1] * each)
         trainer.compute_loss(model, inputs).backward()
-        whole = padded([sample.prompt_ids + sample.reply_ids for sample in samples], 0, "right")
+        whole = padded([s.prompt_ids + s.reply_ids for s in samples], 0, "right", setup.device)
         width = samples.mask.shape[1]
         logprobs = trainer._get_per_token_logps_and_entropies(model, *whole.values(), width)[0]
         return {

@@ -39,7 +39,8 @@ def peer_side(setup: Setup, model: Any, tool: str) -> Side:
     texts = {count: requests(count) for count in (2, setup.batch)}
 
     def generate(count: int, new: int, **how: object) -> Tensor:
-        inputs = padded([codec.encode_prompt(text, new) for text in texts[count]], pad, "left")
+        prompts = [codec.encode_prompt(text, new) for text in texts[count]]
+        inputs = padded(prompts, pad, "left", setup.device)
         return model.generate(**inputs, max_new_tokens=new, pad_token_id=pad, **how)[:, -new:]
 
     def check() -> dict[str, Tensor]:

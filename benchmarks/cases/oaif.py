@@ -54,13 +54,13 @@ def ours(setup: Setup) -> Side:
     reference = setup.ours(MAX_LENGTH, Endless)
     policy, rows, annotator = reference.with_lora(RANK, ALPHA), _rows(), _annotator(setup)
     trainable = as_if_trained(policy.model)
-    optimiser = Optimiser(policy, 1e-5, max_grad_norm=1.0, micro_batch_size=4)
+    optimiser = Optimiser(policy, 1e-5, max_grad_norm=1.0, micro_batch_size=setup.micro_batch(4))
     sampling = Sampling(**SAMPLING)
 
     @torch.no_grad()
     def check() -> dict[str, Tensor]:
         prompt = policy.codec.encode_prompt(rows[0]["prompt"], NEW)
-        samples = Samples([Sample(rows[0], "", prompt, reply) for reply in FIXED])
+        samples = Samples([Sample(rows[0], "", prompt, reply) for reply in FIXED], policy.device)
         return {
             "policy": policy.logprobs(samples),
             "reference": reference.logprobs(samples),
@@ -111,7 +111,11 @@ def peer(setup: Setup) -> Side:
     @torch.no_grad()
     def check() -> dict[str, Tensor]:
         prompts = [codec.encode_prompt(rows[0]["prompt"], NEW)] * len(FIXED)
-        inputs = *padded(prompts, 0, "left").values(), *padded(FIXED, 0, "right").values()
+        left, right = (
+            padded(prompts, 0, "left", setup.device),
+            padded(FIXED, 0, "right", setup.device),
+        )
+        inputs = *left.values(), *right.values()
         policy = trainer._forward(trainer.model, *inputs)
         with trainer.model.disable_adapter():
             reference = trainer._forward(trainer.model, *inputs)

@@ -65,7 +65,7 @@ def _save_reward_model(setup: Setup) -> None:
     model = setup.plain(
         hf.AutoModelForSequenceClassification, num_labels=1, num_hidden_layers=blocks
     )
-    model.score.weight.data = 0.02 * noise("score", model.score.weight.shape)
+    model.score.weight.data = 0.02 * noise("score", model.score.weight.shape).to(setup.device)
     model.save_pretrained(setup.scratch / "reward")
     tokenizer.save_pretrained(setup.scratch / "reward")
 
@@ -114,7 +114,7 @@ def peer(setup: Setup) -> Side:
 
     @torch.no_grad()
     def check() -> dict[str, Tensor]:
-        ids = torch.load(setup.scratch / "tokens.pt")
+        ids = torch.load(setup.scratch / "tokens.pt", setup.device)
         no_pad = -1  # nothing here is padding, even a drawn EOS
         start = ids.shape[1] - CHECKED
         found = {"scores": get_reward(scorer, ids, no_pad, start)[1], "trainable": trainable}

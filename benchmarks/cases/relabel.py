@@ -63,12 +63,15 @@ def peer(setup: Setup) -> Side:
     folder = setup.scratch / "reward"
     pairs = _encode(Classifier.load(folder, LOADING), spread(all_pairs(), PAIRS))
     model = hf.AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float32)
+    model.to(setup.device)
 
     @torch.no_grad()
     def score(batch: list[list[list[int]]]) -> Tensor:
         """One pass for the chosen sides, and one for the rejected."""
         pad = model.config.pad_token_id
-        sides = (padded([pair[side] for pair in batch], pad, "right") for side in (0, 1))
+        sides = (
+            padded([pair[side] for pair in batch], pad, "right", setup.device) for side in (0, 1)
+        )
         return torch.cat([model(**inputs, use_cache=False).logits for inputs in sides], dim=1)
 
     def run() -> int:

@@ -50,7 +50,7 @@ def peer(setup: Setup) -> Side:
 
     def check() -> dict[str, Tensor]:
         output = model.generate(
-            **padded([prompt + FIXED for prompt in prompts[:2]], pad, "left"),
+            **padded([prompt + FIXED for prompt in prompts[:2]], pad, "left", setup.device),
             max_new_tokens=1,
             pad_token_id=pad,
             output_logits=True,
@@ -59,7 +59,7 @@ def peer(setup: Setup) -> Side:
         return {"log-probabilities": output.logits[0].log_softmax(-1)}
 
     def run() -> int:
-        inputs = padded(prompts, pad, "left")
+        inputs = padded(prompts, pad, "left", setup.device)
         replies = model.generate(
             **inputs,
             num_return_sequences=EACH,
@@ -70,7 +70,7 @@ def peer(setup: Setup) -> Side:
             eos_token_id=ends,
             pad_token_id=pad,
         )[:, inputs["input_ids"].shape[1] :]
-        ended = torch.isin(replies, torch.tensor(ends)).long()
+        ended = torch.isin(replies, replies.new_tensor(ends)).long()
         return int((ended.cumsum(dim=1) == ended).sum())  # up to the first end, and with it
 
     return Side(check, run, f"generate, transformers {hf.__version__}")

@@ -38,7 +38,7 @@ def _checked(model: nn.Module, loss: Tensor, trainable: Tensor) -> dict[str, Ten
 def ours(setup: Setup) -> Side:
     model, rows = setup.ours(MAX_LENGTH).with_lora(RANK, ALPHA), _rows()
     trainable = as_if_trained(model.model)
-    optimiser = Optimiser(model, 1e-5, max_grad_norm=1.0, micro_batch_size=4)
+    optimiser = Optimiser(model, 1e-5, max_grad_norm=1.0, micro_batch_size=setup.micro_batch(4))
     tokens = sum(len(sample.prompt_ids + sample.reply_ids) for sample in model.encode(rows))
 
     def check() -> dict[str, Tensor]:
@@ -74,7 +74,8 @@ def peer(setup: Setup) -> Side:
     trainable = as_if_trained(trainer.model)
 
     def check() -> dict[str, Tensor]:
-        inputs = trainer.data_collator([trainer.train_dataset[i] for i in range(2)])
+        batch = trainer.data_collator([trainer.train_dataset[i] for i in range(2)])
+        inputs = trainer._prepare_inputs(batch)
         return _checked(trainer.model, trainer.compute_loss(trainer.model, inputs), trainable)
 
     def run() -> int:

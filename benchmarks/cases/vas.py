@@ -45,8 +45,8 @@ def ours(setup: Setup) -> Side:
 
 def peer(setup: Setup) -> Side:
     codec, base, critic = setup.codec(PROMPT + NEW), setup.plain(), setup.plain(hf.AutoModel)
-    head = _head(critic.config.hidden_size)[0]
-    prompt = torch.tensor([codec.encode_prompt(text, NEW) for text in long_texts(1)])
+    head = _head(critic.config.hidden_size)[0].to(setup.device)
+    prompt = torch.tensor([codec.encode_prompt(long_texts(1)[0], NEW)], device=setup.device)
 
     def steer(ids: Tensor, logits: Tensor) -> Tensor:
         candidates = logits.topk(K).indices

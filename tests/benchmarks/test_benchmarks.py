@@ -12,9 +12,9 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 
 
-def run_tiny(case, path):
+def run_tiny(case, path, *options):
     command = [sys.executable, "-m", "benchmarks", case, "--tiny", "--json", str(path)]
-    subprocess.run(command, cwd=ROOT, check=True)
+    subprocess.run([*command, *options], cwd=ROOT, check=True)
     return json.loads(path.read_text(encoding="utf-8"))
 
 
@@ -46,6 +46,14 @@ def test_both_sides_agree_and_do_the_same_work(case, peer, drawn, tmp_path):
     assert figures["ours_tokens"] > 0
     if drawn:
         assert figures["ours_tokens"] == figures["peer_tokens"] == drawn
+
+
+@pytest.mark.gpu
+def test_both_sides_run_on_the_device_that_is_named(request, tmp_path):
+    device = request.config.option.device
+    figures = run_tiny("sft", tmp_path / "figures.json", "--device", device)["sft"]
+    assert ("gpu" in figures) == (device == "cuda")
+    assert figures["peak_mb"] > 0 and figures["peer_peak_mb"] > 0
 
 
 @pytest.fixture
@@ -88,3 +96,13 @@ def test_sides_that_disagree_are_refused(peer, monkeypatch):
     compare = runpy.run_path(str(ROOT / "benchmarks" / "compare.py"))
     with pytest.raises(compare["Disagreement"]):
         compare["largest_difference"]({"x": [1.0]}, peer)
+
+
+@pytest.mark.parametrize(
+    ("case", "refusal"), [("llama:1", "on a CPU only"), ("vas", "GPU cannot be used")]
+)
+def test_the_cpu_is_never_timed_in_place_of_a_gpu(case, refusal, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+    command = [sys.executable, "-m", "benchmarks", case, "--tiny", "--device", "cuda"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode and refusal in done.stderr
