@@ -22,7 +22,7 @@ def _work() -> Work:
         scorer=Reward(_words),
         new=NEW,
         max_length=512,
-        micro_batch=4,
+        micro_batch=8,
         peer_parts=16,
     )
 
