@@ -74,8 +74,9 @@ def test_every_method_ends_its_path_with_more_good_replies(result):
     metrics, before, _ = result("compare")
     ends = {row["method"]: row for row in metrics["frontier"]}
     assert ends.keys() == {"best_of_n", "ppo", "vas", "dpo", "sft", "offline_dpo", "grpo"}
-    assert all(e["gold"] >= before + 0.15 and e["gold_gain_ci95"][0] > 0 for e in ends.values())
-    assert (before, ends["ppo"]["gold"]) == pytest.approx(result("ppo")[1:], abs=0.011)
+    start = metrics["start"]["good"]  # on the prompts of the contest
+    assert all(e["gold"] >= start + 0.15 and e["gold_gain_ci95"][0] > 0 for e in ends.values())
+    assert before == pytest.approx(result("ppo")[1], abs=0.011)
 
 
 def test_offline_dpo_once_repaired_makes_replies_good_and_keeps_the_fact(result):

@@ -28,7 +28,7 @@ class Compare(Rehearsing, Resumable, Building):
     best_of: Annotated[list[Count], Field(min_length=1)] = [2, 4, 16]
     """The values of N. The methods are compared at the largest of their KLs that all reach."""
     kl_tolerance: Weight = 0.15
-    """How near to that KL a method must come, in nats. 200 replies measure it no better."""
+    """How near to that KL a method must come, in nats. Its measurement is no more exact."""
     kl_tries: Count = 3
     """The most points that are measured in the search for it, for each method."""
     judge_model: Name | None = None
@@ -37,6 +37,8 @@ class Compare(Rehearsing, Resumable, Building):
     """The pairs of replies that it reads. Each makes four questions."""
     eval_size: Annotated[int, Field(ge=2)] = 100
     """The most held-out prompts to use."""
+    contest_every: Count = 1
+    """The methods are compared on every n-th of them. The headline uses all."""
     eval_samples: Count = 1
     """Replies drawn for each held-out prompt, at each point."""
     save_every: Count = 8
