@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from textwrap import fill
 from typing import Any
 
 import numpy as np
@@ -137,7 +138,7 @@ def measures(verdicts: Mapping[str, Verdict], *keys: str) -> Image:
         ax.xaxis.set_major_locator(MaxNLocator(4))
         ax.axvline(means[0], color=GREY, linestyle=":")
         ax.set_yticks(range(len(means)), list(verdicts) if ax is axes[0] else [""] * len(means))
-        ax.set(title=_title(key), ylim=(len(means) - 0.5, -0.5))
+        ax.set(title=fill(_title(key), 105 // len(shown)), ylim=(len(means) - 0.5, -0.5))
     return picture(figure, "Each policy's " + ", ".join(shown))
 
 
