@@ -41,7 +41,8 @@ def pass_at_k(scores: Float[Tensor, "prompt sample"], k: int) -> Float[Tensor, "
     """
     weights = best_of_n_weights(scores.shape[1], k).to(scores.device)
     ranked = scores.nan_to_num(-torch.inf).sort(dim=1).values
-    best = ranked.nan_to_num(neginf=0.0) @ weights / (1 - ranked.isinf().float() @ weights)
+    gaps = (ranked[:, -1:] - ranked).nan_to_num(posinf=0.0)  # so that a sure 1 is exactly 1
+    best = ranked[:, -1] - gaps @ weights / (1 - ranked.isinf().float() @ weights)
     return best.masked_fill(scores.isnan().all(dim=1), torch.nan)
 
 

@@ -30,6 +30,13 @@ def test_pass_at_k_is_the_mean_best_over_every_subset(scores, data):
     assert maths.pass_at_k(torch.tensor([scores]).float(), k) == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.parametrize(("n", "k"), [(16, 8), (16, 4), (10, 3), (64, 32)])
+def test_a_sure_pass_is_exactly_one_so_that_it_gets_the_interval_of_a_share(n, k):
+    scores = torch.ones(2, n)
+    scores[1, : k - 1] = 0
+    assert maths.pass_at_k(scores, k).tolist() == [1, 1]
+
+
 def test_on_its_own_samples_grpos_loss_is_zero_and_its_gradient_is_the_policy_gradient():
     logprobs, advantages = (-SCORES[:2].abs()).requires_grad_(), torch.tensor([1.0, -1.0])
     mask = torch.arange(6) < torch.tensor([[2], [6]])
