@@ -260,8 +260,8 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(begin, capsys, name, h
 
 
 def test_resume_finds_an_unfinished_run_that_was_moved_aside(begin, capsys):
-    stopped(begin(), 8, at=6)
-    stopped(begin(), 8, at=2)
+    stopped(begin(beta=0.1), 8, at=6)
+    stopped(begin(beta=0.1), 8, at=2)
     assert "It was unfinished, with 6 steps saved" in capsys.readouterr().out
     stopped(begin(beta=0.3), 8, at=2)
     assert new_stage(begin(resume=True), 8).step == 2  # the latest, which is another experiment
