@@ -92,7 +92,7 @@ def output_dir(tmp_path_factory):
     run.holds["guide"] = {"strengths": [2.0, 1.0], "k": s.candidates, "start": start.source}
     run.finish({})
 
-    run, s = begin("oaif", max_new_tokens=8, learning_rate=0.02)
+    run, s = begin("oaif", max_new_tokens=8, learning_rate=0.02, temperature=1.0)
     start = base_model(s, "plain")
     policy = trainable(start, s)
     stage = run.stage("oaif", optimiser_for(policy, s), 2)
