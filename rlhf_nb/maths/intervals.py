@@ -25,13 +25,16 @@ def share_interval(values: Values, groups: Groups = None) -> tuple[float, float,
     """The same for values from 0 to 1. It stays in that range, and has a width even at its ends.
 
     This is Wilson's interval, for as many independent trials as would give the same error.
+    However alike the values are, a few unseen ones may be 0 or 1, and it leaves room for those.
     """
     share, error, t = _spread(values, groups)
     trials = share * (1 - share) / error**2 if error > 1e-9 else len(values)
     pull = t**2 / trials  # towards one half
     half = (pull * share * (1 - share) + pull**2 / 4) ** 0.5
     low, high = ((share + pull / 2 + side * half) / (1 + pull) for side in (-1, 1))
-    return share, min(max(low, 0.0), share), max(min(high, 1.0), share)
+    unseen = t**2 / (len(values) + t**2)
+    low, high = min(low, share * (1 - unseen)), max(high, share + (1 - share) * unseen)
+    return share, max(low, 0.0), min(high, 1.0)
 
 
 def _spread(values: Values, groups: Groups) -> tuple[float, float, float]:

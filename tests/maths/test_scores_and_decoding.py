@@ -120,6 +120,18 @@ def test_a_shares_interval_holds_it_has_a_width_and_stays_between_0_and_1(values
     assert 0 <= low <= share <= high <= 1 and high - low > 0.01
 
 
+@pytest.mark.parametrize(
+    ("alike", "sure"),
+    [
+        ([1.0] * 15 + [0.9995], [1.0] * 16),  # pass@8, with one prompt that sometimes fails
+        ([0.0] * 15 + [0.01], [0.0] * 16),  # pass@1, with one lucky reply
+        ([1.0, 0.999, 0.998, 1.0] * 10, [1.0] * 40),  # a judge that is all but certain
+    ],
+)
+def test_values_near_an_end_have_about_the_interval_of_those_at_it(alike, sure):
+    assert maths.share_interval(alike) == pytest.approx(maths.share_interval(sure), abs=0.002)
+
+
 def test_copies_of_a_trial_do_not_narrow_a_shares_interval():
     once = [1.0, 1.0, 0.0, 1.0, 1.0]
     assert maths.share_interval(once * 3, np.arange(15) % 5) == pytest.approx(
