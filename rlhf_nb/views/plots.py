@@ -76,7 +76,7 @@ def curves(
 
     A long run is drawn faintly, under its running mean.
     """
-    figure, axes = panels(len(keys), height=2.7)
+    figure, axes = panels(len(keys), height=3.0 if len(histories) > 1 else 2.7)
     for ax, key in zip(axes, keys, strict=True):
         for (name, history), look in zip(histories.items(), looks(), strict=False):
             steps = [h["step"] for h in history]
@@ -94,12 +94,12 @@ def curves(
         if log:
             ax.set_yscale("log")
             ax.yaxis.set_major_formatter("{x:g}")
+        elif key in ("clip_fraction", "silent"):  # shares, which may be 0 throughout
+            ax.set_ylim(-(top := max(ax.get_ylim()[1], 0.1)) / 20, top)
         ax.set(title=_title(key), xlabel="step")
         ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    if len(histories) > 5:
+    if len(histories) > 1:
         figure.legend(*axes[-1].get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    elif len(histories) > 1:
-        axes[-1].legend()
     return picture(figure, "Training curves: " + ", ".join(keys))
 
 
@@ -138,7 +138,8 @@ def measures(verdicts: Mapping[str, Verdict], *keys: str) -> Image:
         ax.xaxis.set_major_locator(MaxNLocator(4))
         ax.axvline(means[0], color=GREY, linestyle=":")
         ax.set_yticks(range(len(means)), list(verdicts) if ax is axes[0] else [""] * len(means))
-        ax.set(title=fill(_title(key), 105 // len(shown)), ylim=(len(means) - 0.5, -0.5))
+        title = "Reward" if key == "reward" else _title(key)  # each may have trained on another
+        ax.set(title=fill(title, 105 // len(shown)), ylim=(len(means) - 0.5, -0.5))
     return picture(figure, "Each policy's " + ", ".join(shown))
 
 
