@@ -16,12 +16,11 @@ from rlhf_nb.models.hardware import choose_device
 from rlhf_nb.training import processes
 
 _side: Side
-_device: str
 
 
 def load(case: str, side: str, tiny: bool, scratch: Path, device: str) -> dict[str, Any]:
-    global _side, _device
-    processes.DEVICE.wanted = _device = device
+    global _side
+    processes.DEVICE.wanted = device
     choose_device()  # which refuses a GPU that is missing or does not work
     torch.set_flush_denormal(True)  # as the lessons do
     module, _, batch = case.partition(":")
@@ -50,7 +49,7 @@ def time_run(number: int) -> dict[str, float]:
 
 def operations() -> int | None:
     """The arithmetic of a run's matrix products. Counting is slow, so this run is not timed."""
-    if not _side.counted or _device == "cuda":
+    if not _side.counted or processes.DEVICE.wanted == "cuda":
         return None
     torch.manual_seed(0)
     uncounted = {
@@ -79,7 +78,7 @@ def growth() -> dict[str, Any]:
 
 def matmul_gflops() -> float:
     """The rate sustained over a second of multiplying 1024-square matrices."""
-    a, b = torch.randn(2, 1024, 1024, device=_device)
+    a, b = torch.randn(2, 1024, 1024, device=processes.DEVICE.wanted)
     out = a @ b
     start, products = now(), 0
     while (seconds := now() - start) < 1:
@@ -97,7 +96,7 @@ def _measure(run: Callable[[], int], clock: Callable[[], float]) -> dict[str, fl
         while not done.wait(0.02):
             resident.append(process.memory_info().rss)
 
-    if _device == "cuda":
+    if on_gpu := processes.DEVICE.wanted == "cuda":
         torch.cuda.reset_peak_memory_stats()
     else:
         threading.Thread(target=poll, daemon=True).start()
@@ -107,5 +106,5 @@ def _measure(run: Callable[[], int], clock: Callable[[], float]) -> dict[str, fl
         seconds = clock() - start
     finally:
         done.set()
-    peak = torch.cuda.max_memory_allocated() if _device == "cuda" else max(resident)
+    peak = torch.cuda.max_memory_allocated() if on_gpu else max(resident)
     return {"seconds": seconds, "tokens": tokens, "peak_mb": peak / 1e6}

@@ -163,7 +163,7 @@ def store_by_columns(model: nn.Module) -> None:
 
 
 def return_free_memory() -> None:
-    """Linux's allocator keeps what training has freed, in pieces too small for decoding to use."""
+    """Linux's allocator keeps what training has freed, in pieces too small for other work."""
     if sys.platform == "linux":
         with suppress(AttributeError):  # only glibc has it
             ctypes.CDLL(None).malloc_trim(0)

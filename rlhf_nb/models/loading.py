@@ -23,6 +23,7 @@ from rlhf_nb.models.hardware import (
     choose_hardware,
     memory_of,
     precision_for,
+    return_free_memory,
     store_by_columns,
     usable_quantisation,
 )
@@ -121,6 +122,7 @@ def load_transformer(
     loading = replace(loading, quantise=usable_quantisation(loading.quantise))
     scores = auto is hf.AutoModelForSequenceClassification
     folder = locate(name, loading, scores=scores)
+    return_free_memory()
     with unreadable(name):
         model, dtype = _read(folder, loading, auto, config)
     if model.missing_weights and not scores:

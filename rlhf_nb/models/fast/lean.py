@@ -17,7 +17,7 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP, L
 
 from rlhf_nb.models.fast.attention import Sight
 from rlhf_nb.models.fast.gradients import Gate, Normalise
-from rlhf_nb.models.fast.products import Product, joined, through
+from rlhf_nb.models.fast.products import FEW, Product, joined, through
 
 _SMALL = 120_000_000  # weights, which take half a gigabyte in float32
 _PRODUCTS: ContextVar[dict[nn.Module, Product] | None] = ContextVar("products", default=None)
@@ -54,7 +54,7 @@ class _RMSNorm(LlamaRMSNorm):
     def forward(self, hidden_states: Tensor) -> Tensor:
         if not _suits(hidden_states):
             return super().forward(hidden_states)
-        if hidden_states.shape[:-1].numel() <= 32:  # for few rows, few operations are quickest
+        if hidden_states.shape[:-1].numel() <= FEW:
             return F.rms_norm(hidden_states, self.weight.shape, self.weight, self.variance_epsilon)
         return Normalise.apply(hidden_states, self.variance_epsilon) * self.weight
 
@@ -91,7 +91,7 @@ class _Attention(LlamaAttention):
 
 
 class _Adapted:
-    """The adapter's product is scaled and added in one operation."""
+    """The adapter's product is scaled and added in one operation, over any base layer."""
 
     def forward(self: Any, x: Tensor, *args: Any, **options: Any) -> Any:
         if args or options or not (_suits(x) and self.is_plain()):

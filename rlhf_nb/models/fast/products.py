@@ -16,6 +16,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 Product = Callable[[Tensor], Tensor]
 
+FEW = 32  # rows, up to which an operation costs more to start than to do
+
 _AVX2 = bool(torch.cpu.get_capabilities().get("avx2"))
 _ONEDNN = _AVX2 and torch.backends.mkldnn.is_available()
 _HALVES = _AVX2 and "fbgemm" in torch.backends.quantized.supported_engines
@@ -29,7 +31,7 @@ def _hooked(layer: nn.Module) -> bool:
 
 def through(layer: nn.Module, rows: Tensor) -> Tensor:
     """`layer(rows)`. For a few rows, oneDNN's product is quicker than the usual."""
-    few = _ONEDNN and len(rows) <= 32 and not torch.is_grad_enabled()
+    few = _ONEDNN and len(rows) <= FEW and not torch.is_grad_enabled()
     if few and type(layer) is nn.Linear and not _hooked(layer):
         product = torch.ops.mkldnn._linear_pointwise.default
         return product(rows, layer.weight, layer.bias, "none", [], "")
@@ -104,7 +106,7 @@ class _Joined:
         """The output, and what each adapter made of the rows at its low rank."""
         if self.packed is not None:
             out = torch.ops.quantized.linear_dynamic_fp16.default(rows, self.packed)
-        elif len(rows) <= 32:
+        elif len(rows) <= FEW:
             out = _side_by_side([through(base, rows) for base in self.bases])
         else:
             out = rows.new_empty(len(rows), self.parts[-1].stop)

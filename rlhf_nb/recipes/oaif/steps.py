@@ -45,11 +45,6 @@ def model_annotator(model: LanguageModel) -> Reward:
     )
 
     @torch.no_grad()
-    def likelihood(rows: list[Row]) -> Tensor:
-        texts = model.encode(rows)
-        before_end = texts.mask[:, 1:]  # the newline ends the rewrite, so the end token is left out
-        return sequence_logprobs(model.logprobs(texts)[:, :-1], before_end)
-
     def score(
         prompts: list[str], replies: list[str], original_text: list[str], rewritten_text: list[str]
     ) -> Tensor:
@@ -59,7 +54,10 @@ def model_annotator(model: LanguageModel) -> Reward:
             {"prompt": examples + form.format(original, guess), "reply": f" {rewrite}\n"}
             for original, guess, rewrite in distinct
         ]
-        return likelihood(rows)[[distinct.index(each) for each in asked]]
+        texts = model.encode(rows)
+        before_end = texts.mask[:, 1:]  # the newline ends the rewrite, so the end token is left out
+        likelihoods = sequence_logprobs(model.logprobs(texts)[:, :-1], before_end)
+        return likelihoods[[distinct.index(each) for each in asked]]
 
     return Reward(score, "the rewrite's log-probability", [model.source])
 
