@@ -50,6 +50,8 @@ def draw(
 
     Two models given the same numbers draw alike where they agree, which steadies comparisons.
     """
-    cumulative = logprobs.softmax(dim=-1).cumsum(dim=-1)
+    # CUDA adds up in blocks, and in float32 their rounding gives an impossible token a chance.
+    precision = torch.float64 if logprobs.is_cuda else None
+    cumulative = logprobs.softmax(dim=-1).cumsum(dim=-1, dtype=precision)
     point = (1 - uniform[:, None]) * cumulative[:, -1:]  # above 0: an impossible token never wins
     return torch.searchsorted(cumulative, point).squeeze(-1)
