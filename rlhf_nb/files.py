@@ -114,6 +114,13 @@ def public_name(source: str) -> str:
     return Path(source).name if Path(source).is_absolute() else source
 
 
+def public_setting(value: object) -> object:
+    """`public_name` of a setting's source, or of each of its sources."""
+    if isinstance(value, list):
+        return ", ".join(map(public_name, value))
+    return public_name(value) if isinstance(value, str) else value
+
+
 def short_name(source: str | Path) -> str:
     """`public_name`, but a run's model comes with its run: `ppo/warm_start`."""
     path = Path(source)

@@ -24,7 +24,8 @@ Label = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 
 MODELS: tuple[str, ...] = ("model", "reward_model", "reward_base", "value_model", "evaluator")
 MODELS += ("proxy_model", "judge_model")
-INPUTS = (*MODELS, "embedder", "data", "eval_data", "more_data", "reward", "judge")  # maybe paths
+_DATA = ("data", "eval_data", "more_data", "transfer_data")
+INPUTS = (*MODELS, "embedder", *_DATA, "reward", "judge")  # maybe paths
 # These change how long a run goes on or what is kept of it, but no step of the training.
 LENGTHS = ("steps", "passes", "examples", "minutes")
 KEEPING = (

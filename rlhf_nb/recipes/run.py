@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from rlhf_nb import notices
 from rlhf_nb.course import output_folder
 from rlhf_nb.errors import InputError
-from rlhf_nb.files import public_name, read_json, write_json
+from rlhf_nb.files import public_setting, read_json, write_json
 from rlhf_nb.recipes.lesson import MAY_CHANGE, Lesson, lessons
 from rlhf_nb.settings import INPUTS, KEEPING, Settings, without
 from rlhf_nb.spreadsheet import aligned
@@ -154,7 +154,7 @@ def stale_inputs(folder: Path) -> list[str]:
 def changed_settings(name: str, settings: dict[str, Any]) -> str:
     """Those that are not the profile's defaults, as they would be typed."""
     return ", ".join(
-        f"{key} = {public_name(value) if key in INPUTS and isinstance(value, str) else value!r}"
+        f"{key} = {public_setting(value) if key in INPUTS else value!r}"
         for key, value in lessons()[name].differences(settings).items()
     )
 

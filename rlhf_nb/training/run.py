@@ -17,7 +17,7 @@ from rlhf_nb.errors import InputError, explained
 from rlhf_nb.files import (
     atomic,
     fingerprint,
-    public_name,
+    public_setting,
     read_json,
     remove,
     without_function,
@@ -218,7 +218,7 @@ class Run:
         A failure does not stop the run: `finish` raises it, once all is saved.
         """
         shown = ("model", "reward_model", "reward", "judge", "data", "eval_data", "profile", "seed")
-        facts = {key: _public(self.values[key]) for key in shown if key in self.values}
+        facts = {key: public_setting(self.values[key]) for key in shown if key in self.values}
         facts = {key: value for key, value in facts.items() if value is not None}
 
         def work() -> None:
@@ -301,12 +301,6 @@ class Run:
 
 def _plain(value: Any) -> str:
     return str(value.resolve() if isinstance(value, Path) else value)
-
-
-def _public(value: Any) -> Any:
-    if isinstance(value, list):
-        return ", ".join(map(public_name, value))
-    return public_name(value) if isinstance(value, str) else value
 
 
 def local_inputs(settings: Mapping[str, Any], less: Collection[str]) -> dict[str, list[Path]]:

@@ -76,6 +76,32 @@ def test_a_later_lesson_opens_in_the_workbench_and_exports(course, tmp_path, les
     assert judge.of(samples).mean() > 0
 
 
+@pytest.mark.parametrize("lesson", [name for name in COURSE if lessons()[name].policies])
+def test_every_policy_opens_on_a_prompt_that_it_held_out(course, lesson):
+    from rlhf_nb.recipes.lesson import resolve
+    from rlhf_nb.recipes.workbench.bench import Bench
+
+    bench = Bench(resolve("workbench", {"profile": "tiny", "output_dir": course}))
+    heldout = [row["prompt"] for row in read_jsonl(course / lesson / "heldout.jsonl")]
+    assert bench.players(lesson)["prompt"] in heldout
+
+
+@pytest.mark.parametrize(
+    ("lesson", "name", "count"),
+    [("human", "more_data", 1), ("human", "more_data", 2), ("chat", "transfer_data", 1)],
+)
+def test_a_page_names_the_users_files_without_their_folders(tmp_path, lesson, name, count):
+    from rlhf_nb.recipes.lesson import resolve
+    from rlhf_nb.recipes.run import changed_settings
+
+    files = [tmp_path / f"{i}.jsonl" for i in range(count)]
+    for file in files:
+        file.write_text('{"prompt": "Hi", "chosen": "Hello", "rejected": "No"}', "utf-8")
+    s = resolve(lesson, {"profile": "tiny", name: ",".join(map(str, files))})
+    shown = changed_settings(lesson, s.model_dump(mode="json"))
+    assert shown == f"{name} = {', '.join(file.name for file in files)!r}"
+
+
 @pytest.mark.parametrize("lesson", COURSE)
 def test_metrics_have_the_promised_keys(course, lesson):
     found = metrics(course, lesson)

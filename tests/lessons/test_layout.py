@@ -120,6 +120,7 @@ def test_the_lists_of_settings_name_settings():
     known = {name for lesson in lessons().values() for name in lesson.settings.model_fields}
     voids = {name for key, names in settings._DROPS.items() for name in (key, *names)}
     assert {*settings.INPUTS, *voids} <= known
+    assert {name for name in known if name.endswith(("data", "model"))} <= {*settings.INPUTS}
     assert {*_RECIPE, *MAY_CHANGE, *_MUST_AGREE} <= known
     for lesson in lessons().values():
         assert {*lesson.settings.idle} <= lesson.settings.model_fields.keys()

@@ -1,4 +1,4 @@
-"""Lesson 07: offline DPO."""
+"""Lesson 06: offline DPO."""
 
 from typing import Literal
 

@@ -179,9 +179,8 @@ class Bench:
     def _own_task(self, run: FinishedRun) -> Task | None:
         """The course's task that a lesson's run was on. A stored embedder might hold code."""
         s = run.settings | {"embedder": self._plain.embedder, "eval_data": None, "eval_split": None}
-        kind = lessons()[run.folder.name].settings
-        own = "max_new_tokens" in s and not s.get("data")
-        return task_for(kind.model_construct(**s)) if own else None
+        task = task_for(lessons()[run.folder.name].settings.model_construct(**s))
+        return None if s.get("data") or type(task) is Task else task
 
     def _question(self, run: FinishedRun | None) -> Row:
         """A row that the run did not train on."""
